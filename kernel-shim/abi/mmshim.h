@@ -34,6 +34,8 @@
 /* MMSHIM_IOC_GUEST, and the flags that trade. */
 #define MMSHIM_CAP_GUESTS	(1 << 10)
 #define MMSHIM_CAP_SCRUB	(1 << 11)
+/* Replicate, and the pool's blocks for groups. */
+#define MMSHIM_CAP_REPLICATE	(1 << 12)
 
 struct mmshim_info {
 	__u32 size;
@@ -240,7 +242,7 @@ struct mmshim_gigabyte {
 
 struct mmshim_frames {
 	__u32 size;
-	__u32 flags;		/* none yet */
+	__u32 flags;		/* none, but to list the pool */
 	__u32 first;		/* the number of the first gigabyte */
 	__u32 item_size;
 	__u64 items;		/* out: struct mmshim_gigabyte[nr_items] */
@@ -381,10 +383,17 @@ struct mmshim_migration {
 	__u16 moved;		/* out: tables, whatever the status */
 };
 
+/*
+ * For resize and list: the blocks that are kept for replicas, and no others.
+ * Each node field then holds a group's number. The caller's CPU is the first
+ * to write a new block.
+ */
+#define MMSHIM_POOL_GROUPS	(1 << 0)
+
 /* Move the number of blocks that the pool of page tables has on a node. */
 struct mmshim_resize {
 	__u32 size;
-	__u32 flags;		/* none yet */
+	__u32 flags;		/* MMSHIM_POOL_GROUPS */
 	__s32 node;
 	__u32 blocks;		/* wanted; out: now. A call takes up to 64 steps */
 };
@@ -394,6 +403,45 @@ struct mmshim_pooled {
 	__u64 frame;
 	__s32 node;
 	__u32 free;		/* pages */
+};
+
+#define MMSHIM_MAX_GROUPS	16
+/* A CPU of no group walks the process's own tables. */
+#define MMSHIM_NO_GROUP		0xff
+/* In place of a node: the blocks that the pool keeps for the replica's group. */
+#define MMSHIM_FROM_POOL	(-1)
+
+/* The copy of a process's page tables that one group of CPUs walks. */
+struct mmshim_replica {
+	__s32 node;		/* in with START, and out: where its tables are */
+	__u32 tables;		/* out, as are the rest: all its pages */
+	__u64 faults;		/* so far: that only it caused */
+	__u64 flushes;		/* so far: changes of mappings that it followed */
+	__u64 borrowed;		/* so far: entries left pointing at the process's tables */
+};
+
+/* Give each group a replica. Those that exist stay if the items are the same. */
+#define MMSHIM_REPLICATE_START	(1 << 0)
+/* Copy recently used entries ahead of faults, and replace borrowed ones. */
+#define MMSHIM_REPLICATE_FILL	(1 << 1)
+/* Drop the replicas. It goes with no other flag. */
+#define MMSHIM_REPLICATE_STOP	(1 << 2)
+
+/* Item n is about group n. With no flag, a call only reports. */
+struct mmshim_replicate {
+	__u32 size;
+	__u32 flags;		/* MMSHIM_REPLICATE_* */
+	__s32 pidfd;
+	__u32 item_size;
+	__u64 items;		/* struct mmshim_replica[nr_items] */
+	__u32 nr_items;
+	__u32 nr_done;		/* out: 0 if the process has no replicas */
+	__u64 cpus;		/* with START: __u8[nr_cpus], each CPU's group */
+	__u32 nr_cpus;
+	__u32 max_tables;	/* with START or FILL: pages of each replica */
+	__u64 next;		/* with FILL: an address; out: 0 when finished */
+	__u16 status;		/* out: done, or why START was refused */
+	__u16 reserved[3];
 };
 
 /* Zero the pages of free blocks that are not zero yet, from a frame on. */
@@ -479,5 +527,6 @@ struct mmshim_guest {
 #define MMSHIM_IOC_LIST_POOL	_IO(MMSHIM_IOC_MAGIC, 18)
 #define MMSHIM_IOC_SCRUB	_IO(MMSHIM_IOC_MAGIC, 19)
 #define MMSHIM_IOC_GUEST	_IO(MMSHIM_IOC_MAGIC, 20)
+#define MMSHIM_IOC_REPLICATE	_IO(MMSHIM_IOC_MAGIC, 21)
 
 #endif /* _UAPI_LINUX_MMSHIM_H */

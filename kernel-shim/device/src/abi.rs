@@ -16,6 +16,7 @@ pub const CAP_TABLES: u64 = 1 << 8;
 pub const CAP_TABLE_POOL: u64 = 1 << 9;
 pub const CAP_GUESTS: u64 = 1 << 10;
 pub const CAP_SCRUB: u64 = 1 << 11;
+pub const CAP_REPLICATE: u64 = 1 << 12;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -351,6 +352,7 @@ pub struct Migration {
 }
 
 pub const MIGRATE_TO_POOL: u32 = 1 << 0;
+pub const POOL_GROUPS: u32 = 1 << 0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -367,6 +369,43 @@ pub struct Pooled {
     pub frame: u64,
     pub node: i32,
     pub free: u32,
+}
+
+pub const MAX_GROUPS: u32 = 16;
+pub const NO_GROUP: u8 = 0xff;
+pub const FROM_POOL: i32 = -1;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Replica {
+    pub node: i32,
+    pub tables: u32,
+    pub faults: u64,
+    pub flushes: u64,
+    pub borrowed: u64,
+}
+
+pub const REPLICATE_START: u32 = 1 << 0;
+pub const REPLICATE_FILL: u32 = 1 << 1;
+pub const REPLICATE_STOP: u32 = 1 << 2;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Replicate {
+    pub size: u32,
+    pub flags: u32,
+    pub pidfd: i32,
+    pub item_size: u32,
+    pub items: u64,
+    pub nr_items: u32,
+    pub nr_done: u32,
+    pub cpus: u64,
+    pub nr_cpus: u32,
+    pub max_tables: u32,
+    pub next: u64,
+    /// See [`Status`].
+    pub status: u16,
+    pub reserved: [u16; 3],
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -445,6 +484,7 @@ pub const IOC_RESIZE_POOL: u32 = request(17);
 pub const IOC_LIST_POOL: u32 = request(18);
 pub const IOC_SCRUB: u32 = request(19);
 pub const IOC_GUEST: u32 = request(20);
+pub const IOC_REPLICATE: u32 = request(21);
 
 const fn request(number: u32) -> u32 {
     IOC_MAGIC << 8 | number

@@ -33,7 +33,18 @@ impl Census {
     }
 }
 
-/// Dropping it frees its reserve, and gives every process that it governs back to the host's settings.
+/// What a call that starts or fills replicas left behind.
+#[derive(Clone, Debug)]
+pub struct Replicas {
+    /// See [`abi::Status`].
+    pub status: u16,
+    /// One for each group, or none if the process is not replicated.
+    pub items: Vec<abi::Replica>,
+    /// Where a fill goes on. It is 0 when finished.
+    pub next: VirtAddr,
+}
+
+/// Dropping it frees its reserve and replicas, and gives every process that it governs back to the host's settings.
 #[derive(Debug)]
 pub struct Device {
     file: File,
@@ -250,33 +261,58 @@ impl Device {
 
     /// Moves the number of the pool's blocks on `node` towards `blocks`, and returns how far it came.
     pub fn resize_pool(&self, node: i32, blocks: u32) -> io::Result<u32> {
-        let mut resize = abi::Resize { size: size::<abi::Resize>(), flags: 0, node, blocks };
-        // SAFETY: `resize` states its own size, and holds no pointer.
-        unsafe { ioctl(&self.file, abi::IOC_RESIZE_POOL, &mut resize) }?;
-        Ok(resize.blocks)
+        self.resize(0, node, blocks)
+    }
+
+    /// As [`Self::resize_pool`], for a group's replicas. This thread's CPU writes new blocks first.
+    pub fn resize_group_pool(&self, group: u8, blocks: u32) -> io::Result<u32> {
+        self.resize(abi::POOL_GROUPS, group.into(), blocks)
     }
 
     /// The blocks of the pool of page tables, in order.
     pub fn pool(&self) -> io::Result<Vec<abi::Pooled>> {
-        let mut all = Vec::<abi::Pooled>::new();
-        let mut items = vec![abi::Pooled::default(); self.info.max_items as usize];
-        loop {
-            let next = all.last().map_or(0, |last| Block::containing(Frame(last.frame)).0 + 1);
-            let mut frames = abi::Frames {
-                size: size::<abi::Frames>(),
-                first: next.try_into().map_err(io::Error::other)?,
-                item_size: size::<abi::Pooled>(),
-                nr_items: self.info.max_items,
-                items: address(&mut items),
-                ..Default::default()
-            };
-            // SAFETY: `frames` states its own size and the extent of `items`, which outlives the call.
-            unsafe { ioctl(&self.file, abi::IOC_LIST_POOL, &mut frames) }?;
-            all.extend(items.iter().take(frames.nr_done as usize));
-            if frames.nr_done < frames.nr_items {
-                return Ok(all);
-            }
-        }
+        self.list_pool(0)
+    }
+
+    /// The blocks that the pool keeps for replicas, in order. Each `node` is a group.
+    pub fn group_pools(&self) -> io::Result<Vec<abi::Pooled>> {
+        self.list_pool(abi::POOL_GROUPS)
+    }
+
+    /// Gives group n a replica on `nodes[n]`, and CPU n the replica of `groups_by_cpu[n]`.
+    pub fn start_replicas(
+        &self,
+        pidfd: BorrowedFd<'_>,
+        nodes: &[i32],
+        groups_by_cpu: &[u8],
+        max_tables: u32,
+    ) -> io::Result<Replicas> {
+        let items = nodes.iter().map(|&node| abi::Replica { node, ..Default::default() });
+        let call = abi::Replicate { flags: abi::REPLICATE_START, max_tables, ..Default::default() };
+        self.replicate(pidfd, call, items.collect(), groups_by_cpu)
+    }
+
+    /// One step of copying ahead of faults. Go on from [`Replicas::next`] until that is 0.
+    pub fn fill_replicas(
+        &self,
+        pidfd: BorrowedFd<'_>,
+        from: VirtAddr,
+        max_tables: u32,
+    ) -> io::Result<Replicas> {
+        let flags = abi::REPLICATE_FILL;
+        let call = abi::Replicate { flags, max_tables, next: from.0, ..Default::default() };
+        self.replicate(pidfd, call, room_for_replicas(), &[])
+    }
+
+    /// One for each group, or none if the process is not replicated.
+    pub fn replicas(&self, pidfd: BorrowedFd<'_>) -> io::Result<Vec<abi::Replica>> {
+        Ok(self.replicate(pidfd, abi::Replicate::default(), room_for_replicas(), &[])?.items)
+    }
+
+    /// No CPU walks a replica once this returns. Their memory is freed soon after.
+    pub fn stop_replicas(&self, pidfd: BorrowedFd<'_>) -> io::Result<()> {
+        let call = abi::Replicate { flags: abi::REPLICATE_STOP, ..Default::default() };
+        self.replicate(pidfd, call, room_for_replicas(), &[]).map(drop)
     }
 
     /// Zeroes up to `max_blocks` free blocks from `frame` on.
@@ -324,6 +360,60 @@ impl Device {
         };
         // SAFETY: `govern` states its own size, and holds no pointer.
         unsafe { ioctl(&self.file, abi::IOC_GOVERN, &mut govern) }
+    }
+
+    fn resize(&self, flags: u32, node: i32, blocks: u32) -> io::Result<u32> {
+        let mut resize = abi::Resize { size: size::<abi::Resize>(), flags, node, blocks };
+        // SAFETY: `resize` states its own size, and holds no pointer.
+        unsafe { ioctl(&self.file, abi::IOC_RESIZE_POOL, &mut resize) }?;
+        Ok(resize.blocks)
+    }
+
+    fn list_pool(&self, flags: u32) -> io::Result<Vec<abi::Pooled>> {
+        let mut all = Vec::<abi::Pooled>::new();
+        let mut items = vec![abi::Pooled::default(); self.info.max_items as usize];
+        loop {
+            let next = all.last().map_or(0, |last| Block::containing(Frame(last.frame)).0 + 1);
+            let mut frames = abi::Frames {
+                size: size::<abi::Frames>(),
+                flags,
+                first: next.try_into().map_err(io::Error::other)?,
+                item_size: size::<abi::Pooled>(),
+                nr_items: self.info.max_items,
+                items: address(&mut items),
+                ..Default::default()
+            };
+            // SAFETY: `frames` states its own size and the extent of `items`, which outlives the call.
+            unsafe { ioctl(&self.file, abi::IOC_LIST_POOL, &mut frames) }?;
+            all.extend(items.iter().take(frames.nr_done as usize));
+            if frames.nr_done < frames.nr_items {
+                return Ok(all);
+            }
+        }
+    }
+
+    fn replicate(
+        &self,
+        pidfd: BorrowedFd<'_>,
+        call: abi::Replicate,
+        mut items: Vec<abi::Replica>,
+        groups_by_cpu: &[u8],
+    ) -> io::Result<Replicas> {
+        let mut call = abi::Replicate {
+            size: size::<abi::Replicate>(),
+            pidfd: pidfd.as_raw_fd(),
+            item_size: size::<abi::Replica>(),
+            nr_items: self.at_most_one_call(items.len()),
+            items: address(&mut items),
+            cpus: groups_by_cpu.as_ptr().expose_provenance() as u64,
+            nr_cpus: groups_by_cpu.len().try_into().map_err(io::Error::other)?,
+            ..call
+        };
+        // SAFETY: `call` states its own size and the extents of both arrays, which outlive the
+        // call. Only `items` is written.
+        unsafe { ioctl(&self.file, abi::IOC_REPLICATE, &mut call) }?;
+        items.truncate(call.nr_done as usize);
+        Ok(Replicas { status: call.status, items, next: VirtAddr(call.next) })
     }
 
     fn list<T: Pod>(
@@ -394,6 +484,10 @@ impl Device {
     fn at_most_one_call(&self, items: usize) -> u32 {
         u32::try_from(items).unwrap_or(u32::MAX).min(self.info.max_items)
     }
+}
+
+fn room_for_replicas() -> Vec<abi::Replica> {
+    vec![abi::Replica::default(); abi::MAX_GROUPS as usize]
 }
 
 /// Keeps a loop from spinning on a call that succeeds and does nothing.

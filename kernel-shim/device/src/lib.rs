@@ -3,4 +3,4 @@
 pub mod abi;
 mod device;
 
-pub use device::{Census, Device};
+pub use device::{Census, Device, Replicas};

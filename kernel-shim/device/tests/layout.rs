@@ -130,6 +130,11 @@ fn claims() -> Vec<Claim> {
         Reserve { size flags node blocks max_zeroed held zeroed reserved }
         Resize { size flags node blocks }
         Pooled { frame node free }
+        Replica { node tables faults flushes borrowed }
+        Replicate {
+            size flags pidfd item_size items nr_items nr_done cpus nr_cpus max_tables next
+            status reserved
+        }
         Scrub { size flags next max_blocks blocks cleared reserved }
         Pair { from to }
         Share { tables roots vcpus }
@@ -158,6 +163,10 @@ fn claims() -> Vec<Claim> {
         CAP_TABLE_POOL GOVERN_POOL_TABLES TABLE_POOLED MIGRATE_TO_POOL IOC_RESIZE_POOL IOC_LIST_POOL
         CAP_SCRUB IOC_SCRUB PLACE_TRADE EVACUATE_TRADE HC_TRADE MAX_TRADES
         CAP_GUESTS IOC_GUEST GUEST_NODES GUEST_ANYWHERE GUEST_REPLICATED GUEST_PLACE GUEST_GRANT
+    });
+    claims.extend(constants! {
+        CAP_REPLICATE IOC_REPLICATE REPLICATE_START REPLICATE_FILL REPLICATE_STOP
+        MAX_GROUPS NO_GROUP FROM_POOL POOL_GROUPS
     });
     claims.extend(statuses());
     claims
