@@ -8,3 +8,4 @@ obj-y += evacuate.o reserve.o zero.o release.o place.o fault.o
 obj-y += lookup.o exchange.o evict.o move.o runs.o fuse.o claim.o
 obj-y += table.o census.o migrate_tables.o live_tables.o deposits.o
 obj-y += table_pool.o scrub.o trade.o guest.o backing.o
+obj-y += replicate.o replica.o replica_hooks.o replica_pages.o replica_sets.o

@@ -18,6 +18,7 @@
 
 #include "leaf.h"
 #include "pool.h"
+#include "replica.h"
 #include "table.h"
 
 union mmshim_arg {
@@ -33,6 +34,7 @@ union mmshim_arg {
 	struct mmshim_resize resize;
 	struct mmshim_scrub scrub;
 	struct mmshim_guest guest;
+	struct mmshim_replicate replicate;
 };
 
 /* The same access that process_madvise() and /proc/pid/pagemap ask for. */
@@ -126,7 +128,8 @@ static int mmshim_info(struct mmshim_info *arg)
 	if (mmshim_leaf_supported())
 		arg->capabilities |= MMSHIM_CAP_GIGANTIC;
 	if (mmshim_tables_supported())
-		arg->capabilities |= MMSHIM_CAP_TABLES | MMSHIM_CAP_TABLE_POOL;
+		arg->capabilities |= MMSHIM_CAP_TABLES | MMSHIM_CAP_TABLE_POOL |
+				     MMSHIM_CAP_REPLICATE;
 	if (mmshim_scrub_supported())
 		arg->capabilities |= MMSHIM_CAP_SCRUB;
 	arg->nr_gigabytes = mmshim_nr_gigabytes();
@@ -169,6 +172,8 @@ static size_t arg_size(unsigned int cmd)
 		return sizeof(struct mmshim_scrub);
 	case MMSHIM_IOC_GUEST:
 		return sizeof(struct mmshim_guest);
+	case MMSHIM_IOC_REPLICATE:
+		return sizeof(struct mmshim_replicate);
 	default:
 		return 0;
 	}
@@ -258,6 +263,9 @@ static long mmshim_ioctl(struct file *file, unsigned int cmd,
 	case MMSHIM_IOC_GUEST:
 		err = mmshim_guest(&arg.guest);
 		break;
+	case MMSHIM_IOC_REPLICATE:
+		err = mmshim_replicate(client, &arg.replicate);
+		break;
 	case MMSHIM_IOC_GOVERN:
 		/* It has no output. */
 		return mmshim_govern(client, &arg.govern);
@@ -298,6 +306,7 @@ static int mmshim_close(struct inode *inode, struct file *file)
 	struct mmshim_client *client = file->private_data;
 
 	mmshim_govern_release(client);
+	mmshim_replicas_release(client);
 	mmshim_table_pool_release(client);
 	mmshim_pool_put(client->pool);
 	mutex_destroy(&client->lock);
@@ -327,6 +336,7 @@ static int __init mmshim_init(void)
 
 	mmshim_fault_init();
 	mmshim_table_pool_init();
+	mmshim_replicas_init();
 	return mmshim_pressure_init() ?: misc_register(&mmshim_device);
 }
 device_initcall(mmshim_init);

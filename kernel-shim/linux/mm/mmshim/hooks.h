@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * What the rest of mm asks about a governed address space. Without
- * CONFIG_MMSHIM, every answer is a constant false.
+ * What the rest of the kernel asks about a governed or replicated address space.
+ * Without CONFIG_MMSHIM, every answer is a constant.
  */
 #ifndef _MM_MMSHIM_HOOKS_H
 #define _MM_MMSHIM_HOOKS_H
@@ -88,6 +88,73 @@ static inline bool mmshim_recapture_table(struct page *page, unsigned int order)
 	       __mmshim_recapture_table(page);
 }
 
+DECLARE_STATIC_KEY_FALSE(mmshim_replicates);
+pgd_t *__mmshim_choose_root(struct mm_struct *mm);
+pgd_t *__mmshim_loaded_root(struct mm_struct *mm);
+bool __mmshim_replica_missed(struct pt_regs *regs, unsigned long error_code,
+			     unsigned long addr);
+void __mmshim_fault_served(struct pt_regs *regs, unsigned long error_code, unsigned long addr);
+bool __mmshim_flush_replicas(struct mm_struct *mm, unsigned long start, unsigned long end);
+void __mmshim_forget_in_replicas(struct mm_struct *mm, unsigned long addr, unsigned long size);
+void __mmshim_end_replicas(struct mm_struct *mm);
+/* In arch/x86/mm/tlb.c. */
+void mmshim_reload_root(void *mm);
+
+static inline bool mmshim_replicated(struct mm_struct *mm)
+{
+	return static_branch_unlikely(&mmshim_replicates) && READ_ONCE(mm->context.replicas);
+}
+
+/* The root that this CPU is to walk. The caller loads it before enabling interrupts. */
+static inline pgd_t *mmshim_choose_root(struct mm_struct *mm)
+{
+	return static_branch_unlikely(&mmshim_replicates) ? __mmshim_choose_root(mm) : mm->pgd;
+}
+
+/* The root that this CPU walks, given the address space that it has loaded. */
+static inline pgd_t *mmshim_loaded_root(struct mm_struct *mm)
+{
+	return static_branch_unlikely(&mmshim_replicates) ? __mmshim_loaded_root(mm) : mm->pgd;
+}
+
+/* Was a replica the only cause of this fault, and is no longer? Interrupts are still off. */
+static inline bool mmshim_replica_missed(struct pt_regs *regs, unsigned long error_code,
+					 unsigned long addr)
+{
+	return static_branch_unlikely(&mmshim_replicates) &&
+	       __mmshim_replica_missed(regs, error_code, addr);
+}
+
+/* Spares the access that faulted a second fault, in its replica. */
+static inline void mmshim_fault_served(struct pt_regs *regs, unsigned long error_code,
+				       unsigned long addr)
+{
+	if (static_branch_unlikely(&mmshim_replicates))
+		__mmshim_fault_served(regs, error_code, addr);
+}
+
+/* Comes before a flush of the TLBs. Must that be whole, and reach lazy CPUs? */
+static inline bool mmshim_flush_replicas(struct mm_struct *mm, unsigned long start,
+					 unsigned long end)
+{
+	return mmshim_replicated(mm) && __mmshim_flush_replicas(mm, start, end);
+}
+
+/* Comes after an atomic change to the entry that covers @size, with no flush to follow soon. */
+static inline void mmshim_forget_in_replicas(struct mm_struct *mm, unsigned long addr,
+					     unsigned long size)
+{
+	if (mmshim_replicated(mm))
+		__mmshim_forget_in_replicas(mm, addr, size);
+}
+
+/* The caller keeps new replicas from being made. */
+static inline void mmshim_end_replicas(struct mm_struct *mm)
+{
+	if (mmshim_replicated(mm))
+		__mmshim_end_replicas(mm);
+}
+
 #ifdef CONFIG_NUMA
 int huge_fault_node(struct vm_area_struct *vma, unsigned long addr, gfp_t gfp,
 		    bool *interleaved);
@@ -111,6 +178,14 @@ static inline int huge_fault_node(struct vm_area_struct *vma, unsigned long addr
 #define mmshim_pooled_table(mm, level)	NULL
 #define mmshim_pooled_directory(mm, level)	NULL
 #define mmshim_recapture_table(page, order)	false
+#define mmshim_replicated(mm)		false
+#define mmshim_choose_root(mm)		((mm)->pgd)
+#define mmshim_loaded_root(mm)		((mm)->pgd)
+#define mmshim_replica_missed(regs, error_code, addr)	false
+#define mmshim_fault_served(regs, error_code, addr)	do { } while (0)
+#define mmshim_flush_replicas(mm, start, end)		false
+#define mmshim_forget_in_replicas(mm, addr, size)	do { } while (0)
+#define mmshim_end_replicas(mm)		do { } while (0)
 
 #endif /* CONFIG_MMSHIM */
 

@@ -15,6 +15,7 @@
 #include <asm/pgalloc.h>
 #include <asm/tlbflush.h>
 
+#include "hooks.h"
 #include "leaf.h"
 
 #define GIGABYTE_ORDER	(PUD_SHIFT - PAGE_SHIFT)
@@ -275,8 +276,10 @@ bool mmshim_leaf_young(pmd_t *pmdp)
 
 static void move_young_to_table(struct leaf *leaf)
 {
-	if (test_and_clear_bit(_PAGE_BIT_ACCESSED, (unsigned long *)leaf_entry(leaf)))
+	if (test_and_clear_bit(_PAGE_BIT_ACCESSED, (unsigned long *)leaf_entry(leaf))) {
+		mmshim_forget_in_replicas(leaf->mm, leaf->addr, PUD_SIZE);
 		mark_table_young(leaf);
+	}
 }
 
 /* For a walker that passes old PMDs by. The caller holds mmap_lock. */

@@ -5,12 +5,8 @@
  * This file checks a batch and cuts it into rounds. live_tables.c and deposits.c
  * do the moving.
  */
-#include <linux/cpuset.h>
-#include <linux/memcontrol.h>
 #include <linux/pagemap.h>
-#include <linux/pid.h>
 #include <linux/sched/signal.h>
-#include <linux/sched/task.h>
 #include <linux/slab.h>
 
 #include "mmshim.h"
@@ -93,26 +89,6 @@ static int run_rounds(const struct mmshim_target *target, struct mmshim_batch *b
 	return 0;
 }
 
-static int get_target(struct mmshim_target *target, int pidfd)
-{
-	struct task_struct *task;
-	unsigned int f_flags;
-
-	task = pidfd_get_task(pidfd, &f_flags);
-	if (IS_ERR(task))
-		return PTR_ERR(task);
-	target->mm = mmshim_get_task_mm(task);
-	target->allowed = cpuset_mems_allowed(task);
-	put_task_struct(task);
-	if (IS_ERR(target->mm))
-		return PTR_ERR(target->mm);
-
-	/* A table cannot go in ZONE_MOVABLE, which may be all that a node has. */
-	nodes_and(target->allowed, target->allowed, node_states[N_NORMAL_MEMORY]);
-	target->memcg = get_mem_cgroup_from_mm(target->mm);
-	return 0;
-}
-
 int mmshim_migrate_tables(struct mmshim_batch *arg)
 {
 	struct mmshim_migration *items __free(kvfree) = NULL;
@@ -133,12 +109,11 @@ int mmshim_migrate_tables(struct mmshim_batch *arg)
 	items = kvmalloc_array(arg->nr_items, sizeof(*items), GFP_KERNEL);
 	if (!items)
 		return -ENOMEM;
-	err = get_items(items, arg->nr_items, &array) ?: get_target(&target, arg->pidfd);
+	err = get_items(items, arg->nr_items, &array) ?: mmshim_get_target(&target, arg->pidfd);
 	if (err)
 		return err;
 
 	err = run_rounds(&target, arg, &array, items);
-	mem_cgroup_put(target.memcg);
-	mmshim_put_mm(target.mm);
+	mmshim_put_target(&target);
 	return err;
 }

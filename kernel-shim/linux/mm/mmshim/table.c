@@ -2,16 +2,43 @@
 /*
  * Finding, making and freeing the pages of page tables, at any level.
  */
+#include <linux/cpuset.h>
 #include <linux/hugetlb.h>
 #include <linux/memcontrol.h>
+#include <linux/pid.h>
 #include <linux/sched/mm.h>
+#include <linux/sched/task.h>
 
 #include <asm/pgalloc.h>
 
+#include "mmshim.h"
 #include "table.h"
 
-/* Reclaim a little, but never kill: the old table still works. */
-#define GFP_TABLE	(GFP_KERNEL | __GFP_NORETRY | __GFP_NOWARN)
+int mmshim_get_target(struct mmshim_target *target, int pidfd)
+{
+	struct task_struct *task;
+	unsigned int f_flags;
+
+	task = pidfd_get_task(pidfd, &f_flags);
+	if (IS_ERR(task))
+		return PTR_ERR(task);
+	target->mm = mmshim_get_task_mm(task);
+	target->allowed = cpuset_mems_allowed(task);
+	put_task_struct(task);
+	if (IS_ERR(target->mm))
+		return PTR_ERR(target->mm);
+
+	/* A table cannot go in ZONE_MOVABLE, which may be all that a node has. */
+	nodes_and(target->allowed, target->allowed, node_states[N_NORMAL_MEMORY]);
+	target->memcg = get_mem_cgroup_from_mm(target->mm);
+	return 0;
+}
+
+void mmshim_put_target(struct mmshim_target *target)
+{
+	mem_cgroup_put(target->memcg);
+	mmshim_put_mm(target->mm);
+}
 
 /* The bytes of address space that one table covers. */
 unsigned long mmshim_level_span(unsigned int level)
@@ -128,13 +155,13 @@ static bool construct(struct ptdesc *ptdesc, unsigned int level)
 	}
 }
 
-/* Makes a zeroed page a table of the active cgroup's, or else frees it. May reclaim. */
-enum mmshim_status mmshim_make_table(struct page *page, unsigned int level)
+/* Makes a zeroed page a table of the active cgroup's, or else frees it. */
+enum mmshim_status mmshim_make_table(struct page *page, unsigned int level, gfp_t gfp)
 {
 	enum mmshim_status status;
 
 	/* The charge comes first, as it decides whose statistics count the page. */
-	if (memcg_kmem_charge_page(page, GFP_TABLE, 0))
+	if (memcg_kmem_charge_page(page, gfp, 0))
 		status = MMSHIM_CGROUP_FULL;
 	else if (!construct(page_ptdesc(page), level))
 		status = MMSHIM_NO_MEMORY;
@@ -156,14 +183,14 @@ enum mmshim_status mmshim_alloc_table(struct page **table,
 	if (!node_isset(nid, target->allowed))
 		return MMSHIM_WRONG_NODE;
 	if (target->to_pool)
-		*table = mmshim_take_pooled_page(nid);
+		*table = mmshim_take_pooled_pages(nid, 0);
 	else
 		*table = __alloc_pages_node(nid, GFP_TABLE | __GFP_THISNODE | __GFP_ZERO, 0);
 	if (!*table)
 		return MMSHIM_NO_MEMORY;
 
 	callers = set_active_memcg(target->memcg);
-	status = mmshim_make_table(*table, level);
+	status = mmshim_make_table(*table, level, GFP_TABLE);
 	set_active_memcg(callers);
 	return status;
 }

@@ -23,7 +23,7 @@ struct mmshim_link {
 };
 
 /**
- * struct mmshim_target - the process whose tables migrate
+ * struct mmshim_target - the process whose tables migrate or are copied
  * @mm: its address space
  * @memcg: pays for the new tables
  * @allowed: the nodes of its cpuset that can hold tables
@@ -35,6 +35,12 @@ struct mmshim_target {
 	nodemask_t allowed;
 	bool to_pool;
 };
+
+/* Reclaim a little, but never kill: the old table, or an ordinary one, still works. */
+#define GFP_TABLE	(GFP_KERNEL | __GFP_NORETRY | __GFP_NOWARN)
+
+/* The pool has a shelf of blocks for each node, under its number, and for each group. */
+#define MMSHIM_GROUP_SHELF(group)	(MAX_NUMNODES + (group))
 
 /* The most live tables that one stall of the process copies. */
 #define MMSHIM_ROUND_TABLES	128
@@ -60,7 +66,7 @@ static inline struct page *mmshim_next_deposit(struct page *page, struct page *f
 /* table_pool.c */
 struct mmshim_client;
 bool mmshim_table_pooled(struct page *page);
-struct page *mmshim_take_pooled_page(int nid);
+struct page *mmshim_take_pooled_pages(unsigned int shelf, unsigned int order);
 int mmshim_resize_table_pool(struct mmshim_client *client, struct mmshim_resize *arg);
 int mmshim_list_table_pool(struct mmshim_frames *arg);
 void mmshim_table_pool_release(struct mmshim_client *client);
@@ -73,11 +79,13 @@ static inline bool mmshim_table_is_there(struct page *table,
 }
 
 /* table.c */
+int mmshim_get_target(struct mmshim_target *target, int pidfd);
+void mmshim_put_target(struct mmshim_target *target);
 unsigned long mmshim_level_span(unsigned int level);
 bool mmshim_find_table(struct mmshim_link *link, struct mm_struct *mm,
 		       unsigned long addr, unsigned int level);
 bool mmshim_table_shared(const struct mmshim_link *link, unsigned int level);
-enum mmshim_status mmshim_make_table(struct page *page, unsigned int level);
+enum mmshim_status mmshim_make_table(struct page *page, unsigned int level, gfp_t gfp);
 enum mmshim_status mmshim_alloc_table(struct page **table,
 				      const struct mmshim_target *target,
 				      unsigned int level, int nid);

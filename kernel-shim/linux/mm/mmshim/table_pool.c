@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * A pool of blocks from which chosen processes get their page tables, so that
- * a hypervisor can back the tables with huge pages.
+ * a hypervisor can back the tables with huge pages, or put a replica on a node
+ * that we cannot see.
  *
  * A block is split into base pages. Tables are freed as ordinary pages, by way
  * of mmu_gather, so the page allocator hands back any page of a listed block.
@@ -27,24 +28,25 @@
 struct table_block {
 	struct list_head link;		/* while it has a free page */
 	struct page *first;
+	unsigned int shelf;
 	unsigned int nr_free;
 	DECLARE_BITMAP(free, BLOCK_FRAMES);
 };
 
-struct table_node {
+struct shelf {
 	struct list_head open;		/* blocks with a free page */
 	unsigned int nr_blocks;
 };
 
 DEFINE_STATIC_KEY_FALSE(mmshim_pools_tables);
 
-/* By number. The array's lock covers the blocks and each node's list too. */
+/* By number. The array's lock covers the blocks and each shelf's list too. */
 static DEFINE_XARRAY_FLAGS(blocks, XA_FLAGS_LOCK_IRQ);
 
 /* Held to add or remove a block. Covers the counts of blocks, and the owner. */
 static DEFINE_MUTEX(resize_lock);
 static struct mmshim_client *owner;
-static struct table_node nodes[MAX_NUMNODES];
+static struct shelf shelves[MMSHIM_GROUP_SHELF(MMSHIM_MAX_GROUPS)];
 
 static unsigned long number_of(struct page *page)
 {
@@ -70,7 +72,7 @@ bool __mmshim_recapture_table(struct page *page)
 	if (block) {
 		__set_bit(page_to_pfn(page) % BLOCK_FRAMES, block->free);
 		if (!block->nr_free++)
-			list_add_tail(&block->link, &nodes[page_to_nid(page)].open);
+			list_add_tail(&block->link, &shelves[block->shelf].open);
 	}
 	xa_unlock_irqrestore(&blocks, flags);
 	return block;
@@ -87,25 +89,52 @@ static struct page *revive_noprof(struct page *page, gfp_t gfp)
 	return page;
 }
 
-/* Returns a zeroed page that is charged to nobody, or NULL. */
-struct page *mmshim_take_pooled_page(int nid)
+/* Marks an aligned run of @nr pages as used, and returns the first, or NULL. */
+static struct page *take_run(struct table_block *block, unsigned int nr)
 {
+	unsigned int index;
+
+	for_each_set_bit(index, block->free, BLOCK_FRAMES) {
+		if (!IS_ALIGNED(index, nr) ||
+		    find_next_zero_bit(block->free, index + nr, index) < index + nr)
+			continue;
+
+		bitmap_clear(block->free, index, nr);
+		block->nr_free -= nr;
+		if (!block->nr_free)
+			list_del_init(&block->link);
+		return block->first + index;
+	}
+	return NULL;
+}
+
+/* Returns zeroed base pages that are charged to nobody, or NULL. It never sleeps. */
+struct page *mmshim_take_pooled_pages(unsigned int shelf, unsigned int order)
+{
+	unsigned long flags, revived = 0;
 	struct table_block *block;
 	struct page *page = NULL;
-	unsigned long flags, index;
+	unsigned int i, nr = BIT(order);
 
 	xa_lock_irqsave(&blocks, flags);
-	block = list_first_entry_or_null(&nodes[nid].open, struct table_block, link);
-	if (block) {
-		index = find_first_bit(block->free, BLOCK_FRAMES);
-		__clear_bit(index, block->free);
-		if (!--block->nr_free)
-			list_del_init(&block->link);
-		page = block->first + index;
+	list_for_each_entry(block, &shelves[shelf].open, link) {
+		page = take_run(block, nr);
+		if (page)
+			break;
 	}
 	xa_unlock_irqrestore(&blocks, flags);
+	if (!page)
+		return NULL;
 
-	return page ? alloc_hooks(revive_noprof(page, GFP_KERNEL | __GFP_ZERO)) : NULL;
+	for (i = 0; i < nr; i++)
+		if (alloc_hooks(revive_noprof(page + i, GFP_NOWAIT | __GFP_ZERO)))
+			revived |= BIT(i);
+	if (hweight_long(revived) == nr)
+		return page;
+
+	for_each_set_bit(i, &revived, nr)
+		__free_page(page + i);
+	return NULL;
 }
 
 /* A table for a fault, or NULL to leave it to the page allocator. */
@@ -120,11 +149,11 @@ struct page *__mmshim_pooled_table(unsigned int level)
 	if (nid == NUMA_NO_NODE || !node_isset(nid, cpuset_current_mems_allowed))
 		return NULL;
 
-	page = mmshim_take_pooled_page(nid);
-	return page && mmshim_make_table(page, level) == MMSHIM_DONE ? page : NULL;
+	page = mmshim_take_pooled_pages(nid, 0);
+	return page && mmshim_make_table(page, level, GFP_TABLE) == MMSHIM_DONE ? page : NULL;
 }
 
-static bool add_block(int nid)
+static bool add_block(unsigned int shelf, int nid)
 {
 	struct table_block *block = kzalloc(sizeof(*block), GFP_KERNEL);
 	struct page *first = NULL;
@@ -138,6 +167,7 @@ static bool add_block(int nid)
 		split_page(first, HPAGE_PMD_ORDER);
 		INIT_LIST_HEAD(&block->link);
 		block->first = first;
+		block->shelf = shelf;
 		added = !xa_insert_irq(&blocks, number_of(first), block, GFP_KERNEL);
 		for (i = 0; i < BLOCK_FRAMES; i++)
 			__free_page(first + i);
@@ -148,13 +178,13 @@ static bool add_block(int nid)
 }
 
 /* Blocks change only their counts without resize_lock, so this needs no other. */
-static struct table_block *emptiest_block(int nid)
+static struct table_block *emptiest_block(unsigned int shelf)
 {
 	struct table_block *block, *best = NULL;
 	unsigned long number;
 
 	xa_for_each(&blocks, number, block)
-		if (page_to_nid(block->first) == nid &&
+		if (block->shelf == shelf &&
 		    /* A stale count only picks another block. */
 		    (!best || data_race(block->nr_free > best->nr_free)))
 			best = block;
@@ -171,7 +201,7 @@ static void remove_block(struct table_block *block)
 	list_del(&block->link);
 	xa_unlock_irq(&blocks);
 
-	nodes[page_to_nid(block->first)].nr_blocks--;
+	shelves[block->shelf].nr_blocks--;
 	for_each_set_bit(i, block->free, BLOCK_FRAMES) {
 		page = alloc_hooks(revive_noprof(block->first + i, GFP_KERNEL));
 		if (page)
@@ -192,13 +222,15 @@ static void set_owner(struct mmshim_client *client)
 
 int mmshim_resize_table_pool(struct mmshim_client *client, struct mmshim_resize *arg)
 {
-	struct table_node *node;
-	unsigned int step;
+	bool group = arg->flags & MMSHIM_POOL_GROUPS;
+	unsigned int index, step;
+	struct shelf *shelf;
 
 	if (!mmshim_tables_supported())
 		return -ENOTTY;
-	if (arg->flags || arg->node < 0 || arg->node >= nr_node_ids ||
-	    !node_state(arg->node, N_MEMORY))
+	if ((arg->flags & ~MMSHIM_POOL_GROUPS) || arg->node < 0 ||
+	    arg->node >= (group ? MMSHIM_MAX_GROUPS : nr_node_ids) ||
+	    (!group && !node_state(arg->node, N_MEMORY)))
 		return -EINVAL;
 
 	guard(mutex)(&resize_lock);
@@ -206,19 +238,20 @@ int mmshim_resize_table_pool(struct mmshim_client *client, struct mmshim_resize 
 		return -EBUSY;
 	set_owner(client);
 
-	node = &nodes[arg->node];
-	for (step = 0; step < MAX_STEP && node->nr_blocks != arg->blocks &&
+	index = group ? MMSHIM_GROUP_SHELF(arg->node) : arg->node;
+	shelf = &shelves[index];
+	for (step = 0; step < MAX_STEP && shelf->nr_blocks != arg->blocks &&
 	     !fatal_signal_pending(current); step++) {
-		if (node->nr_blocks > arg->blocks)
-			remove_block(emptiest_block(arg->node));
-		else if (add_block(arg->node))
-			node->nr_blocks++;
+		if (shelf->nr_blocks > arg->blocks)
+			remove_block(emptiest_block(index));
+		else if (add_block(index, group ? numa_mem_id() : arg->node))
+			shelf->nr_blocks++;
 		else
 			break;
 		cond_resched();
 	}
 
-	arg->blocks = node->nr_blocks;
+	arg->blocks = shelf->nr_blocks;
 	if (xa_empty(&blocks))
 		set_owner(NULL);
 	return fatal_signal_pending(current) ? -EINTR : 0;
@@ -240,20 +273,25 @@ void mmshim_table_pool_release(struct mmshim_client *client)
 	set_owner(NULL);
 }
 
-static bool describe_next(struct mmshim_pooled *item, unsigned long *number)
+static bool describe_next(struct mmshim_pooled *item, unsigned long *number, bool groups)
 {
 	struct table_block *block;
 
-	xa_lock_irq(&blocks);
-	block = xa_find(&blocks, number, ULONG_MAX, XA_PRESENT);
-	if (block)
+	guard(mutex)(&resize_lock);
+	xa_for_each_start(&blocks, *number, block, *number) {
+		bool of_group = block->shelf >= MMSHIM_GROUP_SHELF(0);
+
+		if (of_group != groups)
+			continue;
+
 		*item = (struct mmshim_pooled) {
 			.frame = page_to_pfn(block->first),
-			.node = page_to_nid(block->first),
-			.free = block->nr_free,
+			.node = block->shelf - (groups ? MMSHIM_GROUP_SHELF(0) : 0),
+			.free = READ_ONCE(block->nr_free),
 		};
-	xa_unlock_irq(&blocks);
-	return block;
+		return true;
+	}
+	return false;
 }
 
 int mmshim_list_table_pool(struct mmshim_frames *arg)
@@ -263,21 +301,22 @@ int mmshim_list_table_pool(struct mmshim_frames *arg)
 	struct mmshim_pooled item;
 	int err;
 
-	if (arg->flags)
+	if (arg->flags & ~MMSHIM_POOL_GROUPS)
 		return -EINVAL;
 	err = mmshim_array_init(&array, arg->items, arg->nr_items, arg->item_size,
 				sizeof(item));
 	arg->nr_done = 0;
 
-	for (; !err && arg->nr_done < arg->nr_items && describe_next(&item, &number); number++)
+	for (; !err && arg->nr_done < arg->nr_items && describe_next(&item, &number, arg->flags);
+	     number++)
 		err = mmshim_array_put(&array, arg->nr_done++, &item);
 	return err;
 }
 
 void __init mmshim_table_pool_init(void)
 {
-	int nid;
+	unsigned int i;
 
-	for (nid = 0; nid < MAX_NUMNODES; nid++)
-		INIT_LIST_HEAD(&nodes[nid].open);
+	for (i = 0; i < ARRAY_SIZE(shelves); i++)
+		INIT_LIST_HEAD(&shelves[i].open);
 }
