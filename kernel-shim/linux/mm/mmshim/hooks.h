@@ -140,7 +140,7 @@ static inline bool mmshim_flush_replicas(struct mm_struct *mm, unsigned long sta
 	return mmshim_replicated(mm) && __mmshim_flush_replicas(mm, start, end);
 }
 
-/* Comes after an atomic change to the entry that covers @size, with no flush to follow soon. */
+/* Comes after a change to the entry that covers @size, with no flush to follow soon. */
 static inline void mmshim_forget_in_replicas(struct mm_struct *mm, unsigned long addr,
 					     unsigned long size)
 {

@@ -337,6 +337,8 @@ static void drop_from_root(struct replica *replica, pgd_t *master, unsigned long
 bool mmshim_replica_flush(struct replica *replica, unsigned long start, unsigned long end)
 {
 	scoped_guard(replica, replica) {
+		if (replica->stopped)
+			return false;
 		replica->flushes++;
 		drop_from_root(replica, replica->mm->pgd, start, end);
 		if (list_empty(&replica->unlinked))
@@ -385,12 +387,21 @@ void mmshim_replica_reap(struct work_struct *reaper)
 	free_trees(replica, &trees);
 }
 
+/* Once flushes can miss the replica, its lock no longer keeps the master's tables alive. */
+void mmshim_replica_stop(struct replica *replica)
+{
+	guard(replica)(replica);
+	replica->stopped = true;
+}
+
 /* Frees all but the root. No CPU and no hook can reach the replica any more. */
 void mmshim_replica_empty(struct replica *replica)
 {
 	pteval_t *spare;
 
-	flush_work(&replica->reaper);
+	/* Waiting for a reaper that is only queued could fill our own workqueue. */
+	cancel_work_sync(&replica->reaper);
+	free_trees(replica, &replica->flushed);
 	drop_from_root(replica, replica->mm->pgd, 0, ULONG_MAX);
 	free_trees(replica, &replica->unlinked);
 	while ((spare = take_spare(replica)))

@@ -19,12 +19,14 @@ struct mmshim_client;
  * @group: its number
  * @node: where its pages come from, or MMSHIM_FROM_POOL
  * @max_tables: the most that @nr_tables may grow to
+ * @retry_at: in jiffies, when an allocation that failed is worth another try
  * @nr_tables: all its pages, wherever they are
  * @nr_spares: the length of @spares
  * @spares: empty tables, for faults that cannot allocate
  * @unlinked: trees that a CPU's paging caches may still lead to
  * @flushed: trees that a flush which is under way, or over, has made unreachable
  * @reaper: frees @flushed
+ * @stopped: whether no CPU will walk it again
  * @faults: as in struct mmshim_replica
  * @flushes: likewise
  * @borrowed: likewise
@@ -36,12 +38,14 @@ struct replica {
 	unsigned int group;
 	int node;
 	unsigned int max_tables;
+	unsigned long retry_at;
 	atomic_t nr_tables;
 	unsigned int nr_spares;
 	struct list_head spares;
 	struct list_head unlinked;
 	struct list_head flushed;
 	struct work_struct reaper;
+	bool stopped;
 	u64 faults;
 	u64 flushes;
 	u64 borrowed;
@@ -85,6 +89,7 @@ struct mmshim_grouping {
 enum mmshim_status mmshim_replica_create(struct replica **made, struct mm_struct *mm,
 					 unsigned int group, int node);
 void mmshim_replica_destroy(struct replica *replica);
+void mmshim_replica_allow(struct replica *replica, unsigned int max_tables);
 struct page *mmshim_replica_alloc_table(struct replica *replica);
 void mmshim_replica_free_table(struct replica *replica, struct page *table);
 
@@ -97,6 +102,7 @@ unsigned long mmshim_replica_fill(struct replica *replica, unsigned long addr);
 bool mmshim_replica_flush(struct replica *replica, unsigned long start, unsigned long end);
 void mmshim_replica_forget(struct replica *replica, unsigned long start, unsigned long end);
 void mmshim_replica_reap(struct work_struct *reaper);
+void mmshim_replica_stop(struct replica *replica);
 void mmshim_replica_empty(struct replica *replica);
 
 /* replica_sets.c */

@@ -13,6 +13,8 @@
 #include "table.h"
 
 #define GFP_REPLICA	(GFP_NOWAIT | __GFP_NOMEMALLOC)
+/* Without a pause, each fault in a full cgroup would zero a page and raise an event. */
+#define RETRY_DELAY	(HZ / 4)
 /* An aligned pair of pages, as PTI needs. */
 #define ROOT_ORDER	1
 
@@ -40,12 +42,20 @@ static bool make_table(struct page *page)
 	return mmshim_make_table(page, MMSHIM_LEVEL_PUD, GFP_REPLICA) == MMSHIM_DONE;
 }
 
+void mmshim_replica_allow(struct replica *replica, unsigned int max_tables)
+{
+	WRITE_ONCE(replica->max_tables, max_tables);
+	WRITE_ONCE(replica->retry_at, jiffies);
+}
+
 struct page *mmshim_replica_alloc_table(struct replica *replica)
 {
 	unsigned int limit = READ_ONCE(replica->max_tables);
 	int nr = atomic_read(&replica->nr_tables);
 	struct page *page;
 
+	if (time_before(jiffies, READ_ONCE(replica->retry_at)))
+		return NULL;
 	do {
 		if (nr >= limit)
 			return NULL;
@@ -54,6 +64,7 @@ struct page *mmshim_replica_alloc_table(struct replica *replica)
 	page = take_pages(replica, 0);
 	if (page && make_table(page))
 		return page;
+	WRITE_ONCE(replica->retry_at, jiffies + RETRY_DELAY);
 	atomic_dec(&replica->nr_tables);
 	return NULL;
 }

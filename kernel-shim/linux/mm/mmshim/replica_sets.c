@@ -35,9 +35,14 @@ static void move_cpus(struct mmshim_replicas *set, const u8 *group_of)
 	for (cpu = 0; cpu < nr_cpu_ids; cpu++)
 		WRITE_ONCE(set->group_of[cpu], group_of ? group_of[cpu] : MMSHIM_NO_GROUP);
 
+	/* switch_mm() joins the mask, and then reads its group. */
+	smp_mb();
+	on_each_cpu_mask(mm_cpumask(set->mm), mmshim_reload_root, set->mm, true);
+
 	/*
-	 * A CPU that comes back later must not trust what it cached under the
-	 * old root. This is also the barrier that synchronizes with switch_mm().
+	 * A CPU that was away must not trust what it cached under its old root.
+	 * Had this come first, it could have caught up while still on that root.
+	 * One that came back between the two is flushed by the second round.
 	 */
 	inc_mm_tlb_gen(set->mm);
 	on_each_cpu_mask(mm_cpumask(set->mm), mmshim_reload_root, set->mm, true);
@@ -81,8 +86,12 @@ static struct mmshim_replicas *alloc_set(struct mm_struct *mm)
 
 void mmshim_stop_replicas(struct mmshim_replicas *set)
 {
+	unsigned int group;
+
 	lockdep_assert_held(&mmshim_replicas_lock);
 	move_cpus(set, NULL);
+	for (group = 0; group < set->nr; group++)
+		mmshim_replica_stop(set->of_group[group]);
 	WRITE_ONCE(set->mm->context.replicas, NULL);
 	list_del(&set->link);
 	bury(set);
@@ -147,7 +156,7 @@ static int start(struct mmshim_client *client, struct mmshim_replicas **fresh,
 
 	set->owner = client;
 	for (group = 0; group < set->nr; group++)
-		WRITE_ONCE(set->of_group[group]->max_tables, grouping->max_tables);
+		mmshim_replica_allow(set->of_group[group], grouping->max_tables);
 	if (memcmp(set->group_of, grouping->group_of, nr_cpu_ids))
 		move_cpus(set, grouping->group_of);
 	return MMSHIM_DONE;

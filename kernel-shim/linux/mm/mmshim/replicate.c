@@ -87,7 +87,7 @@ static void fill(struct mmshim_replicas *set, const struct mmshim_target *target
 	unsigned int steps, group;
 
 	for (group = 0; group < set->nr; group++)
-		WRITE_ONCE(set->of_group[group]->max_tables, arg->max_tables);
+		mmshim_replica_allow(set->of_group[group], arg->max_tables);
 
 	for (steps = 0; steps < FILL_STEPS && addr < TASK_SIZE_MAX; steps += set->nr) {
 		next = ULONG_MAX;
@@ -124,7 +124,7 @@ static int act(struct mmshim_client *client, const struct mmshim_target *target,
 	if (arg->flags && !mmshim_may_change_replicas(client, set))
 		return -EBUSY;
 
-	if (set && (arg->flags & MMSHIM_REPLICATE_FILL))
+	if (set && (arg->flags & MMSHIM_REPLICATE_FILL) && arg->status == MMSHIM_DONE)
 		fill(set, target, arg);
 	else
 		arg->next = 0;

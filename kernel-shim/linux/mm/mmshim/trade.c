@@ -19,7 +19,7 @@
 #include "move.h"
 #include "trade.h"
 
-bool mmshim_trade_supported(void)
+static bool mmshim_trade_supported(void)
 {
 	return hypervisor_is_type(X86_HYPER_KVM) && !cc_platform_has(CC_ATTR_GUEST_MEM_ENCRYPT);
 }

@@ -32,7 +32,6 @@ struct mmshim_trades {
 	struct mmshim_pair pairs[MMSHIM_MAX_TRADES];
 };
 
-bool mmshim_trade_supported(void);
 bool mmshim_trade_isolate(struct folio *folio);
 void mmshim_trade(struct mmshim_trades *trades);
 
