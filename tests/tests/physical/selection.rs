@@ -32,6 +32,8 @@ struct Trial<'a> {
 #[derive(Debug)]
 struct Outcome {
     made: usize,
+    /// The gigabytes that held nothing unmovable.
+    candidates: usize,
     copied: Bytes,
     /// For as many as were made.
     least: Bytes,
@@ -66,17 +68,22 @@ impl Trial<'_> {
 
         let least = before.least_to_copy(made, drops_cache || method == Method::Hugetlb);
         let [copied_mib, least_mib] = [copied, least].map(|bytes| bytes.0 >> 20);
-        println!("| {name} | {method:?} | {made} of {wanted} | {copied_mib} | {least_mib} |");
-        Outcome { made, copied, least }
+        let candidates = before.0.len();
+        println!(
+            "| {name} | {method:?} | {candidates} | {made} of {wanted} | {copied_mib} | {least_mib} |"
+        );
+        Outcome { made, candidates, copied, least }
     }
 
-    fn compare(self) {
-        println!("\n| Pattern | Method | Made | MiB copied | Least possible |");
+    /// Returns the outcome of smart selection.
+    fn compare(self) -> Outcome {
+        println!("\n| Pattern | Method | Candidates | Made | MiB copied | Least possible |");
         let [smart, others @ ..] =
             [Method::Smart, Method::Sequential, Method::Hugetlb].map(|method| self.run(method));
         assert!(others.iter().all(|other| smart.made >= other.made), "{smart:?} {others:?}");
         // Once cache is dropped, so little is left to copy that a few MiB exceed 5%.
         smart.assert_within(if self.drops_cache { 10 } else { 5 });
+        smart
     }
 }
 
@@ -137,7 +144,7 @@ fn long_occupancy_from_5_to_95_percent() {
 #[test]
 #[ignore = "needs the VM lab: ./dev test --kernel --full"]
 fn long_page_cache_read_at_random() {
-    let stage = stage();
+    let stage = stage().tolerating_kernel_memory();
     let fragment = || {
         stage.release();
         let cache = CachedFile::fill_memory();
@@ -147,7 +154,9 @@ fn long_page_cache_read_at_random() {
     };
     let trial =
         Trial { name: "Cache", stage: &stage, wanted: 2, drops_cache: true, fragment: &fragment };
-    trial.compare();
+    // The later methods may have had fewer candidates, so beating them is not enough.
+    let smart = trial.compare();
+    assert_eq!(smart.made, smart.candidates.min(trial.wanted), "{smart:?}");
     Trial { name: "Cache, kept", drops_cache: false, ..trial }.run(Method::Smart).assert_within(5);
 }
 

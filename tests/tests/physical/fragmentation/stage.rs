@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use hugepaged_mmshim::Device;
 use hugepaged_mmshim::abi::Status;
-use hugepaged_tests::harness::eventually;
 use hugepaged_tests::harness::lab::Setting;
+use hugepaged_tests::harness::{eventually, give_it_time};
 
 use super::pipes::FullPipe;
 use super::{GIGABYTE_FRAMES, Occupants, blocks, frames};
@@ -21,6 +21,7 @@ pub struct Stage {
     pub gigabytes: Vec<u32>,
     /// With the pipes whose pages spoil them.
     spoilt: Vec<(u32, Vec<PipeReader>)>,
+    tolerates_kernel_memory: bool,
     _settings: [Setting; 3],
 }
 
@@ -34,11 +35,26 @@ impl Stage {
             .filter(|(_, counts)| u64::from(counts.free + counts.movable) == GIGABYTE_FRAMES)
             .map(|(number, _)| number)
             .collect();
-        Self { device, gigabytes, spoilt: Vec::new(), _settings }
+        Self { device, gigabytes, spoilt: Vec::new(), tolerates_kernel_memory: false, _settings }
     }
 
-    fn try_to_hold(&self, frames: Range<u64>) -> bool {
-        Status::from(self.device.evacuate(frames, &[], u32::MAX, 0).unwrap().status) == Status::Done
+    /// For a test that fills all memory. The kernel then allocates in these gigabytes too, and may
+    /// keep a few pages there for good.
+    pub fn tolerating_kernel_memory(self) -> Self {
+        Self { tolerates_kernel_memory: true, ..self }
+    }
+
+    /// Returns whether it is as empty as it has to get.
+    fn try_to_empty(&self, gigabyte: u32) -> bool {
+        match self.device.evacuate(frames(gigabyte), &[], u32::MAX, 0).unwrap().status.into() {
+            Status::Done => true,
+            Status::Unmovable => self.tolerates_kernel_memory,
+            _ => false,
+        }
+    }
+
+    fn hold_free_blocks(&self, gigabyte: u32) {
+        self.device.evacuate(frames(gigabyte), &[], 0, 0).unwrap();
     }
 
     fn is_spoilt(&self, gigabyte: u32) -> bool {
@@ -47,13 +63,14 @@ impl Stage {
 
     /// Empties and holds them. What starts now puts its kernel memory elsewhere.
     pub fn clear(&self) {
+        if self.tolerates_kernel_memory {
+            // Most of what the kernel took is freed a moment after the cache that it served.
+            give_it_time();
+        }
         for &gigabyte in &self.gigabytes {
-            if self.is_spoilt(gigabyte) {
-                self.device.evacuate(frames(gigabyte), &[], 0, 0).unwrap();
-            } else {
-                let is_held = eventually(|| self.try_to_hold(frames(gigabyte)));
-                assert!(is_held, "gigabyte {gigabyte}: {:?}", self.device.gigabytes());
-            }
+            let is_clear = self.is_spoilt(gigabyte) || eventually(|| self.try_to_empty(gigabyte));
+            assert!(is_clear, "gigabyte {gigabyte}: {:?}", self.device.gigabytes());
+            self.hold_free_blocks(gigabyte);
         }
     }
 
@@ -70,7 +87,7 @@ impl Stage {
             pipes.extend((0..8).map(|_| FullPipe::new()));
         }
         self.spoilt.push((gigabyte, pipes.into_iter().map(FullPipe::keep_last_page).collect()));
-        self.device.evacuate(frames(gigabyte), &[], 0, 0).unwrap();
+        self.hold_free_blocks(gigabyte);
     }
 
     /// Zeroes those of the blocks that are held, which `place` would do more slowly.
