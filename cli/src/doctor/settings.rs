@@ -43,7 +43,7 @@ pub(super) fn check(
     findings: &mut Findings,
 ) {
     check_thp(root, config, findings);
-    check_memory(root, clearing_deactivates, findings);
+    check_memory(root, config, clearing_deactivates, findings);
     if root.number("proc/sys/kernel/yama/ptrace_scope") == Some(3) {
         let found =
             "kernel.yama.ptrace_scope is 3, so not even root may look for zeroes in a process";
@@ -133,7 +133,12 @@ fn check_thp(root: &Root<'_>, config: &Config, findings: &mut Findings) {
     }
 }
 
-fn check_memory(root: &Root<'_>, clearing_deactivates: bool, findings: &mut Findings) {
+fn check_memory(
+    root: &Root<'_>,
+    config: &Config,
+    clearing_deactivates: bool,
+    findings: &mut Findings,
+) {
     for pool in root.list("sys/kernel/mm/hugepages") {
         let [free, promised] = ["free_hugepages", "resv_hugepages"]
             .map(|name| root.number(pool.join(name)).unwrap_or(0));
@@ -168,7 +173,10 @@ fn check_memory(root: &Root<'_>, clearing_deactivates: bool, findings: &mut Find
             "sysctl vm.zone_reclaim_mode=0",
         );
     }
-    if root.number("proc/sys/vm/compaction_proactiveness") == Some(0) {
+    // That compaction undoes coalescing, so there it is best left off.
+    if root.number("proc/sys/vm/compaction_proactiveness") == Some(0)
+        && !config.settings.coalesce.enabled
+    {
         findings.add(
             Note,
             "compaction",
@@ -239,5 +247,14 @@ mod tests {
             );
             assert!(found[0].2.contains(words), "{found:?}");
         }
+    }
+
+    #[test]
+    fn background_compaction_may_be_off_on_a_host_that_coalesces() {
+        let config = Config::parse("test", "coalesce.enabled = true").unwrap();
+        let files = [("proc/sys/vm/compaction_proactiveness", "0")];
+        let found =
+            on_fixture(&files, |root, findings| check_memory(root, &config, true, findings));
+        assert_eq!(found, []);
     }
 }
