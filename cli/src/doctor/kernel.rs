@@ -1,12 +1,14 @@
 //! What the kernel and the CPU allow, by the daemon's own probes.
 
-use hugepaged_abi::WalkUnit;
-use hugepaged_config::Config;
+use hugepaged_abi::{SamplerChoice, WalkUnit};
+use hugepaged_config::{Config, Word};
 use hugepaged_kernel::{Backend, host};
 use nix::unistd::Uid;
 
 use super::Level::{Note, Problem, Warning};
 use super::{Findings, Root};
+
+const UNSET_SAMPLER: &str = "unless you meant that, set sampling.sampler = \"auto\"";
 
 /// Returns whether sampling makes pages look unused to reclaim.
 pub(super) fn check(root: &Root<'_>, config: &Config, findings: &mut Findings) -> bool {
@@ -31,8 +33,8 @@ pub(super) fn check(root: &Root<'_>, config: &Config, findings: &mut Findings) -
     match Backend::probe(&config.mechanisms.options()) {
         Ok(backend) => {
             check_paging(&backend, findings);
-            check_sampling(&backend, findings);
-            check_shim(&backend, config, findings);
+            check_sampling(&backend, config, findings);
+            check_shim(root, &backend, config, findings);
             backend.clearing_deactivates()
         }
         Err(error) => {
@@ -69,11 +71,21 @@ fn check_paging(backend: &Backend, findings: &mut Findings) {
     }
 }
 
-fn check_sampling(backend: &Backend, findings: &mut Findings) {
+/// A sampler that the config names passes over the better ones, and over the shim.
+fn chosen_sampler(config: &Config) -> Option<String> {
+    let sampler = config.mechanisms.sampler;
+    (sampler != SamplerChoice::Auto).then(|| format!("sampling.sampler is {}", sampler.word()))
+}
+
+fn check_sampling(backend: &Backend, config: &Config, findings: &mut Findings) {
     let causes = ["bpf", "page_idle"]
         .map(|name| missing(backend, name).map(|cause| format!("{name}: {cause}")));
-    let causes = causes.into_iter().flatten().collect::<Vec<_>>().join("; ");
-    let advice = "use a kernel with CONFIG_DEBUG_INFO_BTF, and without lockdown=confidentiality";
+    let advice = match causes {
+        [None, None] => UNSET_SAMPLER,
+        _ => "use a kernel with CONFIG_DEBUG_INFO_BTF, and without lockdown=confidentiality",
+    };
+    let causes = chosen_sampler(config).into_iter().chain(causes.into_iter().flatten());
+    let causes = causes.collect::<Vec<_>>().join("; ");
     match backend.sampler() {
         "residency" => findings.add(
             Warning,
@@ -96,6 +108,9 @@ fn check_sampling(backend: &Backend, findings: &mut Findings) {
             findings.ok("overhead", "the PMU measures the cycles of page walks")
         }
         Some(WalkUnit::Walks) => findings.ok("overhead", "the PMU counts page walks"),
+        None if !config.mechanisms.use_pmu => {
+            findings.ok("overhead", "the PMU is left to others, as overhead.use_pmu says")
+        }
         None => findings.add(
             Note,
             "overhead",
@@ -108,7 +123,7 @@ fn check_sampling(backend: &Backend, findings: &mut Findings) {
     }
 }
 
-fn check_shim(backend: &Backend, config: &Config, findings: &mut Findings) {
+fn check_shim(root: &Root<'_>, backend: &Backend, config: &Config, findings: &mut Findings) {
     let is_wanted = config.settings.gigantic.enabled || config.settings.coalesce.enabled;
     if let Some(cause) = missing(backend, "shim") {
         findings.add(
@@ -116,6 +131,15 @@ fn check_shim(backend: &Backend, config: &Config, findings: &mut Findings) {
             "shim",
             cause,
             "build the kernel and hugepaged from the same release",
+        );
+    } else if let Some(choice) = chosen_sampler(config)
+        && root.0.join("dev/mmshim").exists()
+    {
+        findings.add(
+            if is_wanted { Warning } else { Note },
+            "shim",
+            format!("the kernel is patched, but {choice}, which selects the stock backend"),
+            UNSET_SAMPLER,
         );
     } else if !backend.can_govern() {
         findings.add(
