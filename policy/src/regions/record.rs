@@ -264,12 +264,11 @@ impl Record {
     }
 
     pub fn conclude_demotion(&mut self, outcome: Result<u16, Refusal>, cause: Cause, now: Time) {
+        self.chosen = false;
         if !self.huge {
-            self.chosen = false;
             self.inspected = outcome != Err(Refusal::Cancelled);
             return self.set_pages(false, self.resident.saturating_sub(outcome.unwrap_or(0)), now);
         }
-        self.chosen = false;
         let freed = match outcome {
             Ok(freed) => freed,
             Err(Refusal::Cancelled) => return self.inspected = false,

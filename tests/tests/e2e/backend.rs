@@ -36,6 +36,15 @@ fn with_each_backend(regions: u64, test: impl Fn(&Bench, &mut Subject)) {
     }
 }
 
+fn order(index: u64, max_holes: u16) -> PromotionOrder {
+    PromotionOrder {
+        region: Subject::region(index),
+        max_holes,
+        may_reclaim: true,
+        site: Site::Anywhere,
+    }
+}
+
 impl Bench {
     fn ask(&self, request: Request) -> Reply {
         self.backend.execute(&self.target, &request, &Cancel::default())
@@ -64,12 +73,7 @@ impl Bench {
         regions: impl IntoIterator<Item = u64>,
         max_holes: u16,
     ) -> Vec<Result<u16, Refusal>> {
-        let orders = regions.into_iter().map(|index| PromotionOrder {
-            region: Subject::region(index),
-            max_holes,
-            may_reclaim: true,
-            site: Site::Anywhere,
-        });
+        let orders = regions.into_iter().map(|index| order(index, max_holes));
         let Reply::Promoted(results) = self.ask(Request::Promote(orders.collect())) else {
             panic!()
         };
@@ -213,12 +217,7 @@ fn a_cancelled_batch_changes_nothing_more() {
         subject.fill(0..1, 512);
         let cancel = Cancel::default();
         cancel.cancel();
-        let request = Request::Promote(vec![PromotionOrder {
-            region: Subject::region(0),
-            max_holes: 0,
-            may_reclaim: true,
-            site: Site::Anywhere,
-        }]);
+        let request = Request::Promote(vec![order(0, 0)]);
         let Reply::Promoted(results) = bench.backend.execute(&bench.target, &request, &cancel)
         else {
             panic!()
@@ -236,13 +235,7 @@ fn case_15_nothing_is_done_to_the_address_space_that_exec_made() {
         subject.order(Order::Exec);
         subject.order(Order::Reserve { regions: 1 });
         subject.fill(0..1, 512);
-        let order = PromotionOrder {
-            region: Subject::region(0),
-            max_holes: 0,
-            may_reclaim: true,
-            site: Site::Anywhere,
-        };
-        assert_eq!(bench.ask(Request::Promote(vec![order])), Reply::Failed(Failure::Gone));
+        assert_eq!(bench.ask(Request::Promote(vec![order(0, 0)])), Reply::Failed(Failure::Gone));
         assert_eq!(subject.huge(), Bytes::ZERO);
     });
 }
