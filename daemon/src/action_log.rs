@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use hugepaged_abi::{Bytes, FaultSize, ProcessId, Refusal, Region, Span, TablePlacement};
 use hugepaged_api::{self as api, LogFilter};
 use hugepaged_config::is_unit_or_pod;
-use hugepaged_policy::{Action, Cause, Notice};
+use hugepaged_policy::{Action, Cause, Notice, ReplicaChange};
 
 use crate::control::Caller;
 use crate::roster::Member;
@@ -117,6 +117,19 @@ impl Deed {
                     TablePlacement::Anywhere => ("drop-replicas", "unwanted"),
                 };
                 deed(Some(process), action, reason, dropped, None)
+            }
+            Notice::Replicas { process, change, size } => {
+                let (action, reason, outcome) = match change {
+                    ReplicaChange::Made => ("replicate-tables", "wide", DONE),
+                    ReplicaChange::Refused(why) => ("replicate-tables", "wide", why.name()),
+                    ReplicaChange::Dropped(why) => ("drop-table-replicas", why.name(), DONE),
+                };
+                Self { outcome, ..deed(Some(process), action, reason, size, None) }
+            }
+            Notice::Rehomed { process, result } => {
+                let refusal = (result.moved == 0).then_some(Refusal::Unmovable);
+                let (reason, moved) = (Cause::GuestTables.name(), Bytes::pages(result.moved));
+                deed(Some(process), "move-to-node", reason, moved, refusal)
             }
             Notice::FaultSizeSet { process, size } => {
                 let action = match size {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::{Failure, FrameReply, GuestBlock, ProcessId, Reply, Request};
+use hugepaged_abi::{Failure, FrameReply, ProcessId, Reply, Request};
 use hugepaged_config::{Config, Mechanisms, Source};
 use hugepaged_kernel::claims::Claims;
 use hugepaged_kernel::host::ThpMode;
@@ -20,7 +20,7 @@ use crate::aside::Aside;
 use crate::control::{Call, Listener, Reloads, RunningJob};
 use crate::digest::Digest;
 use crate::discovery::{Change, Discovery, Family, Scan};
-use crate::guests::{Downlink, Uplink};
+use crate::guests::{Downlink, GuestMessage, Uplink};
 use crate::health::{Health, Trouble};
 use crate::metrics::{Endpoint, Metrics};
 use crate::monitor::{Cgroups, Monitor, Readings};
@@ -40,7 +40,7 @@ pub enum Message {
     Called(Call),
     Scraped(oneshot::Sender<String>),
     GuestConnected(UnixStream),
-    GuestSaid(ProcessId, Result<Vec<GuestBlock>, GuestRefusal>),
+    GuestSaid(ProcessId, Result<GuestMessage, GuestRefusal>),
     JobAbandoned,
     Signalled(Received),
     ConfigRead(Result<Box<Config>, hugepaged_config::Error>),
@@ -312,6 +312,7 @@ impl Daemon {
             has_guest_calls: self.backend.has_guest_calls(),
             can_pool_tables: self.backend.can_pool_tables(),
             can_scrub: self.backend.can_scrub(),
+            can_replicate: self.backend.can_replicate(),
         }));
         let message = "the host is swapping, so sampling waits: it would send hot pages to swap";
         self.health.set(Trouble::Swapping, clearing_is_harmful.then(|| message.into()));

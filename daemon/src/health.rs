@@ -45,6 +45,7 @@ troubles! {
     MetricsEndpoint "metrics-endpoint"
     GuestSocket "guest-socket"
     HypervisorPort "hypervisor-port"
+    VcpuNodes "vcpu-nodes"
 }
 
 impl Trouble {

@@ -44,6 +44,7 @@ impl Daemon {
                 )
             }
             Notice::GuestRefused(id, refusal) => self.count_guest_refusal(*id, *refusal),
+            Notice::VcpusLocated(id, nodes) => self.answer_guest(*id, nodes),
             Notice::Job(progress) => self.relay_progress(progress),
             Notice::Compaction(progress) => self.relay_compaction(progress),
             Notice::Resumed => tracing::info!(event = "pause", "the pause has ended"),
@@ -74,9 +75,7 @@ impl Daemon {
     }
 
     pub fn report_frames(&mut self, reply: &FrameReply) {
-        if let FrameReply::TablePool(pool) = reply {
-            self.uplink.note(pool);
-        }
+        self.uplink.note(reply);
         let cause = match reply {
             FrameReply::Failed(Failure::Other(cause)) => Some(cause.as_str()),
             FrameReply::Failed(_) => Some("access is denied"),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-use hugepaged_abi::{Bytes, DomainId, Failure, ProcessId, Reply, Request};
+use hugepaged_abi::{Bytes, DomainId, Failure, ProcessId, ReplicaOrder, Reply, Request};
 use hugepaged_config::{Config, Scope, Verdict};
 use hugepaged_kernel::host::{MemoryCgroup, MemoryHierarchy};
 use hugepaged_kernel::{Backend, Cancel, Identity, Target};
@@ -28,6 +28,13 @@ impl Handle {
     pub fn release(&self, backend: &Backend) {
         if let Some(target) = self.target.get() {
             backend.execute(target, &Request::Govern(Default::default()), &Cancel::default());
+            if backend.can_replicate() {
+                backend.execute(
+                    target,
+                    &Request::Replicate(ReplicaOrder::Stop),
+                    &Cancel::default(),
+                );
+            }
         }
     }
 

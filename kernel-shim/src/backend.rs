@@ -17,6 +17,8 @@ use crate::host::Topology;
 use crate::layout::{Area, Layout, Mappings};
 use crate::locate::{Locating, Moving};
 use crate::pmu::Pmu;
+use crate::rehome::rehome;
+use crate::replicas::Replicating;
 use crate::tables::Tables;
 use crate::{Error, Result, Target, shim, stock};
 
@@ -149,6 +151,7 @@ pub struct Backend {
     pub(crate) locating: Box<dyn Locating>,
     pub(crate) moving: Option<Box<dyn Moving>>,
     pub(crate) tables: Option<Box<dyn Tables>>,
+    pub(crate) replicating: Option<Box<dyn Replicating>>,
     pub(crate) guests: Option<Box<dyn Guests>>,
     pub(crate) table_pool: Option<Box<dyn TablePool>>,
     pub(crate) scrubbing: Option<Box<dyn Scrubbing>>,
@@ -268,6 +271,9 @@ impl Backend {
             }
             Request::Trade(placements) => self.trade(target, placements, cancel).map(Reply::Placed),
             Request::Guest(order) => self.visit_guest(target, *order).map(Reply::Guest),
+            Request::Replicate(order) => self.replicate(target, order).map(Reply::Replicas),
+            Request::LocateVcpus => Ok(Reply::Vcpus(self.locate_vcpus(target))),
+            Request::Rehome(homes) => rehome(target, homes, cancel).map(Reply::Rehomed),
             Request::Attach(head) => self.set_leaf(target, *head, true).map(Reply::Attached),
             Request::Detach(head) => self.set_leaf(target, *head, false).map(Reply::Detached),
         };

@@ -8,7 +8,7 @@ use hugepaged_abi::{
 };
 
 use crate::backend::needs_shim;
-use crate::{Backend, Result, host};
+use crate::{Backend, Result, host, transfer};
 
 pub(crate) trait Frames: Send + Sync {
     fn gigabytes(&self) -> Result<Vec<Gigabyte>>;
@@ -53,6 +53,13 @@ impl Backend {
             }
             FrameRequest::PoolTables(size) => FrameReply::TablePool(self.pool_tables(size)?),
             FrameRequest::Scrub { from, blocks } => FrameReply::Scrubbed(self.scrub(from, blocks)?),
+            FrameRequest::PoolGroups(ref resize) => {
+                FrameReply::GroupPool(self.pool_groups(resize.as_ref())?)
+            }
+            FrameRequest::ListCpus => FrameReply::Cpus(host::online_cpus(Path::new("/"))?),
+            FrameRequest::TimeTransfers(ref pairs) => {
+                FrameReply::Transfers(transfer::time_transfers(pairs))
+            }
         })
     }
 }

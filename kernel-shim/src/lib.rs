@@ -1,6 +1,7 @@
 //! Mechanism: how hugepaged looks at processes and changes their pages. Nothing here decides.
 
 mod actions;
+mod affinity;
 mod backend;
 pub mod claims;
 mod error;
@@ -13,6 +14,8 @@ mod layout;
 mod locate;
 mod pagemap;
 mod pmu;
+mod rehome;
+mod replicas;
 mod scratch;
 mod shim;
 mod short_probe;
@@ -20,6 +23,8 @@ mod stock;
 mod sys;
 mod tables;
 mod target;
+mod transfer;
+mod vcpus;
 
 pub use backend::{Backend, Cancel, Capability};
 pub use error::{Error, Result};

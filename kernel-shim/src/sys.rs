@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-use hugepaged_abi::{Bytes, VirtAddr};
+use hugepaged_abi::{Bytes, Node, VirtAddr};
 use libbpf_rs::libbpf_sys;
 use nix::errno::Errno;
 
@@ -54,6 +54,33 @@ pub(crate) fn process_madvise(
         )
     };
     Errno::result(result).map(drop)
+}
+
+/// Moves the pages that nothing else maps to a node, if one is given. Returns the node of each.
+pub(crate) fn move_pages(
+    pid: i32,
+    pages: &[VirtAddr],
+    to: Option<Node>,
+) -> nix::Result<Vec<Option<Node>>> {
+    const MPOL_MF_MOVE: i32 = 1 << 1;
+    let addresses: Vec<u64> = pages.iter().map(|page| page.0).collect();
+    let nodes = to.map(|node| vec![i32::from(node.0); pages.len()]);
+    let mut statuses = vec![-1i32; pages.len()];
+    // SAFETY: each array has `pages.len()` items and outlives the call, and only `statuses` is
+    // written. Moving a page changes no byte of it.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_move_pages,
+            pid,
+            pages.len(),
+            addresses.as_ptr(),
+            nodes.as_ref().map_or(std::ptr::null(), Vec::as_ptr),
+            statuses.as_mut_ptr(),
+            MPOL_MF_MOVE,
+        )
+    };
+    Errno::result(result)?;
+    Ok(statuses.into_iter().map(|status| status.try_into().ok().map(Node)).collect())
 }
 
 /// Where a thread keeps its list of robust futexes: inside its descriptor, at the top of its stack.

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Footprint, Node, NodeSet};
+use hugepaged_abi::{Bytes, Cpu, Footprint, Node};
 use nix::errno::Errno;
 use procfs::FromRead;
 use procfs::process::{Stat, StatFlags};
@@ -118,7 +118,7 @@ impl Target {
         let threads = self.threads();
         let (mut running_on, mut memory_allowed) = Default::default();
         if topology.has_several_nodes() {
-            running_on = self.nodes_of(&threads, topology);
+            running_on = self.cpus_of(&threads).filter_map(|cpu| topology.node_of(cpu)).collect();
             let list = status.lines().find_map(|line| line.strip_prefix("Mems_allowed_list:"));
             memory_allowed = numbers_in(list.unwrap_or("")).map(Node).collect();
         }
@@ -137,12 +137,16 @@ impl Target {
     }
 
     /// Where an even sample of the threads ran last.
-    fn nodes_of(&self, threads: &[i32], topology: &Topology) -> NodeSet {
+    pub(crate) fn cpus_of(&self, threads: &[i32]) -> impl Iterator<Item = Cpu> {
         const SAMPLE: usize = 16;
-        let node_of = |tid: &i32| {
-            let text = read_text(self.path(&format!("task/{tid}/stat"))).ok()?;
-            topology.node_of(Stat::from_read(text.as_bytes()).ok()?.processor?)
-        };
-        threads.iter().step_by(threads.len().div_ceil(SAMPLE).max(1)).filter_map(node_of).collect()
+        let sample = threads.iter().step_by(threads.len().div_ceil(SAMPLE).max(1));
+        sample.filter_map(|&tid| self.last_run(tid)).map(|(_, cpu)| cpu)
+    }
+
+    /// A thread's name, and where it ran last.
+    pub(crate) fn last_run(&self, tid: i32) -> Option<(String, Cpu)> {
+        let text = read_text(self.path(&format!("task/{tid}/stat"))).ok()?;
+        let stat = Stat::from_read(text.as_bytes()).ok()?;
+        Some((stat.comm, Cpu(stat.processor?.try_into().ok()?)))
     }
 }

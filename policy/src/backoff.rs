@@ -42,6 +42,10 @@ impl Backoff {
         now < self.until
     }
 
+    pub fn until(&self) -> Time {
+        self.until
+    }
+
     pub fn is_wary(&self) -> bool {
         self.failures > 0
     }

@@ -11,6 +11,7 @@ use crate::process::{Errand, Process};
 use crate::sampling::{Context, Depth};
 use crate::{
     Action, Cause, Command, Engine, FaultChoice, Mode, Notice, Pause, Time, outcomes, recovery,
+    replicas,
 };
 
 /// Stretches the steady interval, so that surveys take about 1% of a core however many there are.
@@ -52,14 +53,23 @@ impl Engine {
             return self.forget(id);
         }
         let now = self.conditions.now;
-        if let Request::Guest(order) = errand.request {
-            self.take_guest(id, order, &reply);
-            self.attend(id);
-            return self.forget_if_ignored(id);
+        match &errand.request {
+            Request::Guest(order) => self.take_guest(id, *order, &reply),
+            Request::LocateVcpus | Request::Rehome(_) => self.take_block_homes(id, &reply),
+            Request::Replicate(order) => self.take_replicas(id, order, &reply),
+            _ => self.take_pages_reply(id, &errand, &reply, now.since(asked_at)),
         }
+        self.attend(id);
+        self.forget_if_ignored(id);
+    }
+
+    /// Takes the reply to a request whose failure puts the whole process out of reach.
+    fn take_pages_reply(&mut self, id: ProcessId, errand: &Errand, reply: &Reply, took: Duration) {
+        let Some(process) = self.processes.get_mut(&id) else { return };
+        let now = self.conditions.now;
         process.unreachable =
             matches!(reply, Reply::Failed(_)) && !matches!(errand.request, Request::Govern(_));
-        if let Reply::Surveyed(survey) = &reply {
+        if let Reply::Surveyed(survey) = reply {
             process.footprint = survey.footprint;
             process.meter.note_cpu_time(survey.footprint.cpu_time, now);
             if self.conditions.host.can_govern {
@@ -80,13 +90,14 @@ impl Engine {
                 Request::CountTables(_) | Request::MigrateTables(_) | Request::PoolTables(_)
             ) =>
             {
-                self.take_tables(id, &errand.request, &reply, now.since(asked_at))
+                self.take_tables(id, &errand.request, reply, took)
             }
-            Some(cause) => self.conclude(id, &errand, cause, &reply),
-            None => self.observe(id, &errand.request, &reply, now.since(asked_at)),
+            Some(cause) => self.conclude(id, errand, cause, reply),
+            None => self.observe(id, &errand.request, reply, took),
         }
-        if let Reply::Surveyed(survey) = &reply {
+        if let Reply::Surveyed(survey) = reply {
             self.note_ranges(id, survey);
+            self.note_for_replicas(id, survey);
             self.back_guest_tables(id, survey.span);
         }
 
@@ -101,8 +112,6 @@ impl Engine {
                 cause.is_some_and(|c| matches!(c, Cause::Policy(_)) || cause == building)
             });
         }
-        self.attend(id);
-        self.forget_if_ignored(id);
     }
 
     fn take_tables(&mut self, id: ProcessId, request: &Request, reply: &Reply, took: Duration) {
@@ -152,7 +161,9 @@ impl Engine {
     /// An ignored process is kept until the kernel has it back.
     pub(crate) fn forget_if_ignored(&mut self, id: ProcessId) {
         let is_released = |process: &Process| {
-            process.governed == Governance::default() && process.outstanding.is_none()
+            process.governed == Governance::default()
+                && !process.is_replicated()
+                && process.outstanding.is_none()
         };
         if self
             .processes
@@ -298,12 +309,16 @@ impl Engine {
                     self.commands.push(Command::Tell(Notice::FaultSizeSet { process: id, size }));
                 }
                 routine(Request::Govern(process.governance))
+            } else if let Some(order) = replicas::order(process, &self.conditions) {
+                routine(Request::Replicate(order))
             } else if process.settings.mode == Mode::Ignore {
                 None
             } else if let Some(guest) = &process.guest
                 && guest_due(&self.conditions, process).is_some_and(|due| due <= now)
             {
                 routine(Request::Guest(guest.second_level.order(process, &self.conditions)))
+            } else if homes_due(&self.conditions, process).is_some_and(|due| due <= now) {
+                process.guest.as_mut().and_then(|guest| routine(guest.block_homes.request(now)))
             } else if !process.queue.is_empty() {
                 Some(process.queue.remove(0))
             } else if audits(&self.conditions, process)
@@ -339,7 +354,7 @@ impl Engine {
         self.set_timer(id);
     }
 
-    fn set_timer(&mut self, id: ProcessId) {
+    pub(crate) fn set_timer(&mut self, id: ProcessId) {
         let count = self.processes.len();
         let Some(process) = self.processes.get_mut(&id) else { return };
         let others = [
@@ -347,10 +362,13 @@ impl Engine {
             locator_due(&self.conditions, process, count),
             tables_due(&self.conditions, process),
             guest_due(&self.conditions, process),
+            homes_due(&self.conditions, process),
         ];
         let due = others.into_iter().flatten().fold(process.sampler.due(), Time::min);
-        let due =
-            (process.outstanding.is_none() && process.settings.mode != Mode::Ignore).then_some(due);
+        // An ignored process may still have replicas to drop.
+        let due = (process.settings.mode != Mode::Ignore).then_some(due);
+        let due = due.into_iter().chain(replicas::due(process, &self.conditions)).min();
+        let due = due.filter(|_| process.outstanding.is_none());
         if let Some(time) = mem::replace(&mut process.timer, due) {
             self.timers.remove(&(time, id));
         }
@@ -385,6 +403,10 @@ fn tables_due(conditions: &Conditions, process: &Process) -> Option<Time> {
 fn guest_due(conditions: &Conditions, process: &Process) -> Option<Time> {
     let due = process.guest.as_ref()?.second_level.due;
     (conditions.host.has_guest_calls && !process.unreachable).then_some(due)
+}
+
+fn homes_due(conditions: &Conditions, process: &Process) -> Option<Time> {
+    process.guest.as_ref()?.block_homes.due(process, conditions)
 }
 
 fn steady_interval(conditions: &Conditions, processes: usize) -> Duration {

@@ -11,7 +11,9 @@ use crate::ledger::Ledger;
 use crate::physical::Physical;
 use crate::process::{Process, Processes};
 use crate::promotion::Promoter;
-use crate::{Cause, Command, Event, Mode, Notice, Pause, Settings, Time, governance, recovery};
+use crate::{
+    Cause, Command, Event, GroupSource, Mode, Notice, Pause, Settings, Time, governance, recovery,
+};
 
 /// Processes attended to in one step. The rest are due at once in the next.
 const TIMER_LIMIT: usize = 1024;
@@ -95,6 +97,7 @@ impl Engine {
                 );
                 self.recovery_due.get_or_insert(now);
                 self.govern();
+                self.review_replicas();
             }
             Event::Process { id, settings, cgroups } => {
                 let process =
@@ -116,6 +119,14 @@ impl Engine {
             }
             Event::CancelJob => self.stop_job("it was cancelled"),
             Event::GuestTables(id, blocks) => self.take_guest_tables(id, &blocks),
+            Event::GuestHomes(id, homes) => self.take_guest_homes(id, &homes),
+            Event::VcpuNodes(nodes) => {
+                if self.conditions.group_source() == GroupSource::AskHost {
+                    self.conditions.groups.follow_host(&nodes);
+                    self.physical.check_table_pool(now);
+                    self.review_replicas();
+                }
+            }
             Event::Appraise(ids) => {
                 for id in ids {
                     self.processes.entry(id).and_modify(|process| process.appraisal.start(now));

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use hugepaged_abi::{
     ActionResult, Bytes, DomainId, FaultSize, FrameReply, FrameRequest, GuestBlock, MemoryReading,
-    MoveResult, ProcessId, Region, Reply, Request, StepResult, TablePlacement, TablesMoved, Trades,
+    MoveResult, Node, ProcessId, Region, Rehomed, Reply, Request, StepResult, TablePlacement,
+    TablesMoved, Trades, VcpuNodes,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
     CompactionOrder, CompactionProgress, GuestRefusal, JobOrder, JobProgress, Pause,
-    ProcessSettings, Settings,
+    ProcessSettings, ReplicaChange, ReplicaUpkeep, Settings,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,6 +48,10 @@ pub enum Event {
     Appraise(Vec<ProcessId>),
     /// A guest says that its page tables are in these blocks, and no others.
     GuestTables(ProcessId, Vec<GuestBlock>),
+    /// A guest asks where its vCPUs are, and wants these of those blocks on these nodes.
+    GuestHomes(ProcessId, Vec<(GuestBlock, Node)>),
+    /// Our own host has answered that question.
+    VcpuNodes(VcpuNodes),
 }
 
 /// What the kernel allows at the moment.
@@ -74,6 +79,8 @@ pub struct Host {
     pub can_pool_tables: bool,
     #[serde(default)]
     pub can_scrub: bool,
+    #[serde(default)]
+    pub can_replicate: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -190,6 +197,20 @@ pub enum Notice {
         placement: TablePlacement,
         /// The tables that it had.
         dropped: Bytes,
+    },
+    Replicas {
+        process: ProcessId,
+        change: ReplicaChange,
+        size: Bytes,
+    },
+    /// Since the last look at a process's replicas.
+    ReplicaUpkeep(ReplicaUpkeep),
+    /// The answer to [`Event::GuestHomes`].
+    VcpusLocated(ProcessId, VcpuNodes),
+    /// Blocks of a guest's replicas were on the wrong node.
+    Rehomed {
+        process: ProcessId,
+        result: Rehomed,
     },
     /// Since the last look at a guest.
     Traded(Trades),

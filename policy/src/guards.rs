@@ -9,9 +9,10 @@ use crate::policies::{self, Policy};
 use crate::process::Process;
 use crate::rate::Rate;
 use crate::regions::Criteria;
+use crate::replicas::Groups;
 use crate::sampling::Depth;
 use crate::tables::Leave;
-use crate::{AddedRss, FaultChoice, Host, Mode, Pause, Settings, State, Time};
+use crate::{AddedRss, FaultChoice, GroupSource, Host, Mode, Pause, Settings, State, Time};
 
 /// What is the same for all processes.
 #[derive(Debug, Default)]
@@ -32,6 +33,9 @@ pub(crate) struct Conditions {
     pub is_contended: bool,
     /// Where the pool of page tables has blocks.
     pub pool_nodes: NodeSet,
+    pub groups: Groups,
+    /// The pool has blocks for each group below this number.
+    pub stocked_groups: usize,
 }
 
 impl Conditions {
@@ -44,6 +48,9 @@ impl Conditions {
         self.zeroing_rate.set(settings.promotion.zeroed_per_second);
         self.coalescing_rate.set(settings.coalesce.bytes_per_second);
         self.table_rate.set(settings.page_tables.bytes_per_second);
+        if settings.hypervisor.vcpu_groups != self.settings.hypervisor.vcpu_groups {
+            self.groups = Groups::default();
+        }
         self.settings = settings;
     }
 
@@ -72,6 +79,24 @@ impl Conditions {
         Leave {
             migrate: may_move && self.settings.page_tables.migrate,
             pool: (may_move && process.governed.pools_tables).then_some(self.pool_nodes),
+        }
+    }
+
+    /// Replicas come only while memory is plentiful, and stay until some is wanted back.
+    pub fn has_room_for_replicas(&self, process: &Process, is_replicated: bool) -> bool {
+        if is_replicated {
+            self.headroom.wanted_back(&process.cgroups, &self.settings.bloat) == Bytes::ZERO
+        } else {
+            !self.headroom.is_scarce(&process.cgroups, &self.settings.bloat)
+        }
+    }
+
+    /// Groups stand in for nodes, so a guest that is shown several has none.
+    pub fn group_source(&self) -> GroupSource {
+        if self.host.can_replicate && !self.host.can_migrate_tables {
+            self.settings.hypervisor.vcpu_groups
+        } else {
+            GroupSource::Off
         }
     }
 

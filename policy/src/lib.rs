@@ -27,6 +27,7 @@ mod rate;
 mod rebalance;
 mod recovery;
 mod regions;
+mod replicas;
 mod report;
 mod sampling;
 mod settings;
@@ -42,10 +43,12 @@ pub use job::{JobKind, JobOrder, JobProgress};
 pub use locator::Contiguity;
 pub use overhead::{Overhead, OverheadSource};
 pub use physical::{Blocker, CompactionOrder, CompactionProgress};
+pub use replicas::{ReplicaChange, ReplicaReport, ReplicaState, ReplicaUpkeep, VcpuGroup};
 pub use report::{Heat, ProcessReport, RangeReport, RegionReport, Report};
 pub use settings::{
-    AddedRss, Bloat, Coalesce, FaultChoice, Gigantic, Guests, Hypervisor, Mode, PageTables, Pause,
-    PolicyChoice, ProcessSettings, Promotion, RuleBudget, Sampling, Selection, Settings, Width,
+    AddedRss, Bloat, Coalesce, FaultChoice, Gigantic, GroupSource, Guests, Hypervisor, Mode,
+    PageTables, Pause, PolicyChoice, ProcessSettings, Promotion, RuleBudget, Sampling, Selection,
+    Settings, Width,
 };
 pub use state::State;
 pub use tables::Locality;

@@ -16,6 +16,7 @@ use crate::overhead::Meter;
 use crate::ranges::Ranges;
 use crate::recovery::Search;
 use crate::regions::{Criteria, RegionTable};
+use crate::replicas::Replicator;
 use crate::sampling::Sampler;
 use crate::tables::TableKeeper;
 use crate::{Cause, Mode, ProcessSettings, State, Time};
@@ -45,6 +46,8 @@ pub(crate) struct Process {
     pub locator: Locator,
     /// Only where its tables can migrate, or are pooled.
     pub tables: Option<Box<TableKeeper>>,
+    /// Only where the config asks for replicas, or did until now.
+    pub replicator: Option<Box<Replicator>>,
     pub guest: Option<Box<Guest>>,
     /// A 1 GiB page is being made for it.
     pub is_building: bool,
@@ -83,6 +86,7 @@ impl Process {
             growth: Growth::default(),
             locator: Locator::default(),
             tables: None,
+            replicator: None,
             guest: None,
             is_building: false,
             sampler: Sampler::new(id.generation, now),
@@ -104,6 +108,10 @@ impl Process {
 
     pub fn is_managed(&self) -> bool {
         self.settings.mode == Mode::Manage && !self.settings.left_alone
+    }
+
+    pub fn is_replicated(&self) -> bool {
+        self.replicator.as_ref().is_some_and(|replicator| replicator.is_replicated())
     }
 
     /// The anonymous memory that it would have without us.

@@ -9,8 +9,8 @@ use crate::physical::gigantic;
 use crate::policies::Policy;
 use crate::process::Process;
 use crate::{
-    Contiguity, Engine, Estimate, GuestReport, Host, Locality, Mode, Overhead, Pause, State,
-    appraisal,
+    Contiguity, Engine, Estimate, GuestReport, Host, Locality, Mode, Overhead, Pause,
+    ReplicaReport, State, appraisal,
 };
 
 /// The engine as of its last step.
@@ -35,6 +35,8 @@ pub struct ProcessReport {
     /// The page size that its faults have been given.
     pub fault: Option<FaultSize>,
     pub guest: Option<GuestReport>,
+    /// Only where the config asks for replicas.
+    pub replicas: Option<ReplicaReport>,
 }
 
 impl ProcessReport {
@@ -153,8 +155,14 @@ impl Report<'_> {
             estimate: appraisal::estimate(process, &self.engine.conditions),
             fault: process.governed.fault,
             guest: process.guest.as_ref().map(|guest| guest.report(process)),
+            replicas: self.replicas(id),
             anchored: process.locator.anchors.iter().map(|a| Bytes::regions(a.span.length())).sum(),
         })
+    }
+
+    pub fn replicas(&self, id: ProcessId) -> Option<ReplicaReport> {
+        let process = self.engine.processes.get(&id)?;
+        Some(process.replicator.as_ref()?.report(process, &self.engine.conditions))
     }
 
     /// In address order.

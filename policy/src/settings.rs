@@ -147,6 +147,17 @@ impl Default for Guests {
 pub struct Hypervisor {
     pub trade: bool,
     pub zero_free: bool,
+    pub vcpu_groups: GroupSource,
+}
+
+/// How a guest that is shown one node learns which of its vCPUs share a node of the host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum GroupSource {
+    #[default]
+    Off,
+    AskHost,
+    /// By the time that a cache line takes between them.
+    Measure,
 }
 
 /// Whether a process lives on one NUMA node or spans several.

@@ -25,7 +25,7 @@ const STEADY_REST: Duration = Duration::from_secs(1800);
 const FOLLOW_UP_FACTOR: u32 = 3;
 const MIN_FOLLOW_UP: Duration = Duration::from_secs(2);
 /// A process counts as running on a node for this long after it was seen there.
-const THREAD_MEMORY: Duration = Duration::from_secs(20);
+pub(crate) const THREAD_MEMORY: Duration = Duration::from_secs(20);
 /// Within this time a process's tables may move so often each, on average.
 const CHURN_PERIOD: Duration = Duration::from_secs(600);
 const MAX_CHURN: u64 = 4;
@@ -142,7 +142,7 @@ impl TableKeeper {
         self.next_sweep = Time::default();
     }
 
-    fn width(&self, rule: Option<Width>) -> Width {
+    pub fn width(&self, rule: Option<Width>) -> Width {
         rule.or(self.latest.as_ref().map(Whereabouts::width)).unwrap_or(Width::Thin)
     }
 

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use hugepaged_abi::VirtAddr;
 use hugepaged_api::{
-    Contiguity, Explanation, Overhead, PageTables, Process, ProcessList, RegionRun,
+    Contiguity, Explanation, Overhead, PageTables, Process, ProcessList, RegionRun, Replicas,
 };
 
 use super::guests::guest_table;
@@ -29,6 +29,18 @@ fn tables(tables: &PageTables) -> String {
     format!("{:.0}% {}{}", tables.percent_local.floor(), tables.numa, pooled.unwrap_or_default())
 }
 
+fn replicas(replicas: &Replicas) -> String {
+    match replicas.count {
+        0 => replicas.state.clone(),
+        count => format!("{count}: {}", size(replicas.bytes)),
+    }
+}
+
+fn replica_line(process: &Process) -> Option<String> {
+    let Replicas { state, meaning, .. } = process.replicas.as_ref()?;
+    Some(format!("Replicas of the page tables of {}: {state} ({meaning})\n", process.pid))
+}
+
 fn process_table(processes: &[Process]) -> String {
     let rows = processes.iter().map(|process| {
         [
@@ -42,6 +54,7 @@ fn process_table(processes: &[Process]) -> String {
             size(process.waiting_bytes),
             or_dash(process.contiguity.as_ref().map(runs).as_ref()),
             or_dash(process.page_tables.as_ref().map(tables).as_ref()),
+            or_dash(process.replicas.as_ref().map(replicas).as_ref()),
             or_dash(process.overhead.as_ref().map(overhead).as_ref()),
             or_dash(process.main_reason.as_ref()),
         ]
@@ -58,6 +71,7 @@ fn process_table(processes: &[Process]) -> String {
             ">WAITING",
             ">RUNS: TOP 32, 128?",
             ">LOCAL TABLES?",
+            "REPLICAS?",
             "OVERHEAD ON 4K",
             "THE REST",
         ],
@@ -87,6 +101,8 @@ pub fn explanation(explanation: &Explanation) -> String {
         table([">SIZE", ">SHARE", "STATE", "MEANING"], rows),
     ];
     parts.extend(guest_table(&explanation.processes));
+    let replica_lines: String = explanation.processes.iter().filter_map(replica_line).collect();
+    parts.extend(Some(replica_lines).filter(|lines| !lines.is_empty()));
     if !explanation.gigabytes_by_state.is_empty() {
         let states = explanation.gigabytes_by_state.iter();
         let states: Vec<_> = states.map(|(state, count)| format!("{count} {state}")).collect();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hugepaged_api::Status;
+use hugepaged_api::{Status, VcpuGroup};
 
 use super::{limit, size, table};
 
@@ -13,6 +13,16 @@ pub fn activity(status: &Status) -> String {
         (false, _) if status.dry_run => "dry run".into(),
         (false, _) => "running".into(),
     }
+}
+
+/// With runs of CPUs as the kernel writes them, such as `0-3,8`.
+fn vcpu_group(number: usize, group: &VcpuGroup) -> String {
+    let runs = group.cpus.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    let node = group.host_node.map(|node| format!(", on the host's node {node}"));
+    format!("{number}: vCPUs {}{}", runs.collect::<Vec<_>>().join(","), node.unwrap_or_default())
 }
 
 pub fn status(status: &Status) -> String {
@@ -36,6 +46,15 @@ pub fn status(status: &Status) -> String {
         ),
     );
     line("tables", status.page_tables.clone());
+    match status.replicated_processes {
+        // An older daemon says nothing of them.
+        0 if status.replication.is_empty() => {}
+        0 => line("replicas", status.replication.clone()),
+        count => {
+            line("replicas", format!("{} for {count} of the processes", size(status.replica_bytes)))
+        }
+    }
+    (0..).zip(&status.vcpu_groups).for_each(|(number, it)| line("group", vcpu_group(number, it)));
     line(
         "processes",
         format!("{} managed, {} observed", status.managed_processes, status.observed_processes),

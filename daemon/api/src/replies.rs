@@ -21,6 +21,12 @@ pub struct Status {
     pub overhead_source: String,
     /// "migrating", "off", or "not needed: " or "unavailable: " and the reason.
     pub page_tables: String,
+    /// "on", "off", or "not needed: ", "waiting: " or "unavailable: " and the reason.
+    pub replication: String,
+    pub replicated_processes: u64,
+    pub replica_bytes: u64,
+    /// By number. Only in a guest with `hypervisor.vcpu_groups`.
+    pub vcpu_groups: Vec<VcpuGroup>,
     pub dry_run: bool,
     pub paused: bool,
     pub resumes_in_seconds: Option<f64>,
@@ -49,6 +55,15 @@ pub struct Status {
     pub healthy: bool,
     pub problems: Vec<Text>,
     pub warnings: Vec<Text>,
+}
+
+/// The vCPUs that share a node of the host.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct VcpuGroup {
+    pub cpus: Vec<u32>,
+    /// Only if the host has told it.
+    pub host_node: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,6 +109,23 @@ pub struct Process {
     pub estimate: Estimate,
     /// Of a process that runs a KVM guest.
     pub guest: Option<Guest>,
+    /// Only where the config asks for them.
+    pub replicas: Option<Replicas>,
+}
+
+/// Of a process's page tables.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Replicas {
+    /// "replicated", or why it is not.
+    pub state: String,
+    pub meaning: String,
+    pub count: u32,
+    /// Empty where they are for groups of vCPUs.
+    pub nodes: Vec<u32>,
+    /// Of all together.
+    pub bytes: u64,
+    pub max_bytes_each: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

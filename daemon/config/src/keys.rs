@@ -121,6 +121,7 @@ pub(crate) const TABLES: &[(&str, &[Key<Config>])] = &[
             "port" => hypervisor_port: PathOrOff,
             "trade" => settings.hypervisor.trade: Flag,
             "zero_free" => settings.hypervisor.zero_free: Flag,
+            "vcpu_groups" => settings.hypervisor.vcpu_groups: OneOf,
         },
     ),
     (

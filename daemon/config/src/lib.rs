@@ -14,7 +14,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use hugepaged_abi::{CounterChoice, Options, PerfEvent, SamplerChoice, WalkEvents, WalkUnit};
-use hugepaged_policy::{Mode, ProcessSettings, Settings};
+use hugepaged_policy::{GroupSource, Mode, ProcessSettings, Settings};
 
 pub use containers::{CONTAINER_LOGS, Container, PodNames, Qos};
 pub use error::Error;
@@ -108,12 +108,23 @@ impl Config {
             || self.rules.iter().any(|rule| rule.pool_page_tables == Some(true))
     }
 
-    /// The keys that ask for something which this release cannot do.
+    pub fn replicates_tables(&self) -> bool {
+        self.defaults.replicates_tables
+            || self.rules.iter().any(|rule| rule.replicate_page_tables == Some(true))
+    }
+
+    /// The keys that ask for something which cannot be done on any kernel.
     pub fn keys_without_effect(&self) -> Vec<&'static str> {
-        let by_rule = self.rules.iter().any(|rule| rule.replicate_page_tables == Some(true));
+        let groups = self.settings.hypervisor.vcpu_groups;
         let keys = [
-            ("page_tables.replicate outside virtual machines", self.defaults.replicates_tables),
-            ("rule.replicate_page_tables outside virtual machines", by_rule),
+            (
+                "hypervisor.vcpu_groups without page_tables.replicate or a rule's replicate_page_tables",
+                groups != GroupSource::Off && !self.replicates_tables(),
+            ),
+            (
+                "hypervisor.vcpu_groups = \"ask-host\" without hypervisor.port",
+                groups == GroupSource::AskHost && self.hypervisor_port.is_none(),
+            ),
         ];
         keys.into_iter().filter_map(|(key, is_set)| is_set.then_some(key)).collect()
     }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use hugepaged_abi::{Bytes, PerfEvent, SamplerChoice, Share, WalkUnit};
-use hugepaged_policy::{AddedRss, FaultChoice, Mode, PolicyChoice, Selection, Width};
+use hugepaged_policy::{AddedRss, FaultChoice, GroupSource, Mode, PolicyChoice, Selection, Width};
 use toml::Value;
 
 use crate::Qos;
@@ -86,6 +86,11 @@ impl Word for Selection {
 
 impl Word for Width {
     const WORDS: &[(&str, Self)] = &[("thin", Self::Thin), ("wide", Self::Wide)];
+}
+
+impl Word for GroupSource {
+    const WORDS: &[(&str, Self)] =
+        &[("off", Self::Off), ("ask-host", Self::AskHost), ("measure", Self::Measure)];
 }
 
 impl Word for Qos {

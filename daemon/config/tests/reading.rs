@@ -207,3 +207,30 @@ proptest! {
         prop_assert_eq!(load(config.to_table().to_string()).unwrap(), config);
     }
 }
+
+#[test]
+fn vcpu_groups_are_off_unless_chosen_and_name_what_else_they_need() {
+    use hugepaged_policy::GroupSource;
+    let parse = |text: &str| Config::parse("test.toml", text);
+    let rule = "[[rule]]\nname = 'a'\ncomm = 'a'\nreplicate_page_tables = true";
+    for (groups, rest, source, lacking) in [
+        ("off", "page_tables.replicate = true", GroupSource::Off, None),
+        ("measure", rule, GroupSource::Measure, None),
+        ("measure", "", GroupSource::Measure, Some("without page_tables.replicate")),
+        ("ask-host", rule, GroupSource::AskHost, Some("without hypervisor.port")),
+        ("ask-host", &format!("hypervisor.port = '/dev/p'\n{rule}"), GroupSource::AskHost, None),
+    ] {
+        let config = parse(&format!("hypervisor.vcpu_groups = '{groups}'\n{rest}")).unwrap();
+        let keys = config.keys_without_effect();
+        assert_eq!(config.settings.hypervisor.vcpu_groups, source);
+        assert_eq!(keys.len(), usize::from(lacking.is_some()), "{keys:?}");
+        assert!(keys.iter().zip(lacking).all(|(key, words)| key.contains(words)), "{keys:?}");
+    }
+    let defaults = parse("").unwrap();
+    assert!(
+        defaults.settings.hypervisor.vcpu_groups == GroupSource::Off
+            && !defaults.replicates_tables()
+    );
+    let error = parse("hypervisor.vcpu_groups = 'host'").unwrap_err().to_string();
+    assert!(error.contains("ask-host"), "{error}");
+}

@@ -2,8 +2,8 @@
 //! last, with `#[serde(default)]`, and no variant is renamed.
 
 use hugepaged_abi::{
-    Bytes, DomainId, FrameReply, FrameRequest, GuestBlock, MemoryReading, PAGES_PER_REGION,
-    ProcessId, Region, RegionSample, Reply, Request, Span,
+    Bytes, DomainId, FrameReply, FrameRequest, GuestBlock, MemoryReading, Node, PAGES_PER_REGION,
+    ProcessId, Region, RegionSample, Reply, Request, Span, VcpuNodes,
 };
 use hugepaged_config::{Facts, Scope};
 use hugepaged_policy::{Action, Command, CompactionOrder, Event, Host, JobOrder, Notice, Pause};
@@ -98,6 +98,8 @@ pub enum Entry {
     CancelJob,
     Appraise(Vec<ProcessId>),
     GuestTables(ProcessId, Vec<GuestBlock>),
+    GuestHomes(ProcessId, Vec<(GuestBlock, Node)>),
+    VcpuNodes(VcpuNodes),
     // These follow the event that led to them.
     Asked(ProcessId, Request),
     AskedFrames(FrameRequest),
@@ -123,6 +125,8 @@ impl Entry {
             Event::CancelJob => Self::CancelJob,
             Event::Appraise(ids) => Self::Appraise(ids),
             Event::GuestTables(id, blocks) => Self::GuestTables(id, blocks),
+            Event::GuestHomes(id, homes) => Self::GuestHomes(id, homes),
+            Event::VcpuNodes(nodes) => Self::VcpuNodes(nodes),
         })
     }
 

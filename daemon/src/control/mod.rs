@@ -5,6 +5,7 @@ mod jobs;
 mod pause;
 mod recording;
 mod reload;
+mod replicas;
 mod server;
 mod transport;
 mod views;

@@ -4,7 +4,7 @@ use std::mem;
 
 use hugepaged_api::{Done, Error};
 use hugepaged_config::Config;
-use hugepaged_policy::{Event, FaultChoice, Settings};
+use hugepaged_policy::{Event, FaultChoice, GroupSource, Settings};
 
 use super::Responder;
 use crate::aside::Aside;
@@ -99,6 +99,13 @@ impl Daemon {
         if config.settings.coalesce.enabled && !self.backend.can_move() {
             keys.push("coalesce.enabled without the patched kernel");
         }
+        if config.replicates_tables() && !self.backend.can_replicate() {
+            keys.push(if self.backend.has_guest_calls() {
+                "page_tables.replicate outside virtual machines, with this kernel's older patch"
+            } else {
+                "page_tables.replicate without the patched kernel"
+            });
+        }
         let (settings, backend) = (&config.settings, &self.backend);
         let for_guests = [
             (
@@ -116,6 +123,10 @@ impl Daemon {
             (
                 settings.hypervisor.zero_free && !backend.can_scrub(),
                 "hypervisor.zero_free without the patched kernel, or with free pages poisoned",
+            ),
+            (
+                settings.hypervisor.vcpu_groups != GroupSource::Off && backend.has_several_nodes(),
+                "hypervisor.vcpu_groups in a guest that is shown several nodes",
             ),
         ];
         keys.extend(for_guests.into_iter().filter_map(|(is_void, key)| is_void.then_some(key)));

@@ -7,7 +7,7 @@ use hugepaged_api::{self as api, Error, Subject};
 use hugepaged_config::{Word, is_unit_or_pod};
 use hugepaged_policy::{Blocker, Heat, Mode, OverheadSource, Pause, ProcessReport, Report, State};
 
-use super::{Caller, Responder};
+use super::{Caller, Responder, replicas};
 use crate::accounts::{account, add_up};
 use crate::daemon::Daemon;
 use crate::guests;
@@ -106,6 +106,7 @@ impl Daemon {
                 bloat_bytes: process.estimate.bloat.map(|bytes| bytes.0),
             },
             guest: process.guest.as_ref().map(|guest| guests::describe(guest, member)),
+            replicas: process.replicas.as_ref().map(replicas::describe),
             waiting_bytes: process.bytes_in(State::Waiting).0,
             added_rss_bytes: process.added.0,
             main_reason: reasons
@@ -181,6 +182,8 @@ impl Daemon {
                 .map_or("available".into(), |cause| format!("unavailable: {cause}"));
             (capability.name.to_owned(), state)
         });
+        let replicas = self.roster.members.keys().filter_map(|&id| report.replicas(id));
+        let replicated: Vec<_> = replicas.filter(|replicas| replicas.layout.is_some()).collect();
         let problems = self.health.problems();
         api::Status {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -206,6 +209,10 @@ impl Daemon {
                 false => "off",
             }
             .into(),
+            replication: self.replication().into(),
+            replicated_processes: replicated.len() as u64,
+            replica_bytes: replicated.iter().map(|replicas| replicas.size).sum::<Bytes>().0,
+            vcpu_groups: self.engine.vcpu_groups().iter().map(replicas::describe_group).collect(),
             dry_run: self.dry_run,
             paused: report.pause() != Pause::No,
             resumes_in_seconds: match report.pause() {

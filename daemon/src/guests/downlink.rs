@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::{GuestBlock, ProcessId};
+use hugepaged_abi::{Node, ProcessId};
 use hugepaged_policy::{Event, GuestRefusal};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::task::AbortHandle;
 use tokio::time::sleep;
 
-use super::protocol::{self, MAX_LINE_BYTES};
+use super::protocol::{self, GuestMessage, MAX_LINE_BYTES};
 use crate::control::Listener;
 use crate::daemon::{Daemon, Mailbox, Message};
 use crate::health::Trouble;
@@ -32,11 +33,16 @@ impl Drop for Task {
     }
 }
 
+struct Connection {
+    _reading: Task,
+    answers: OwnedWriteHalf,
+}
+
 pub struct Downlink {
     path: PathBuf,
     _accepting: Task,
     /// One for each guest at most.
-    readers: BTreeMap<ProcessId, Task>,
+    connections: BTreeMap<ProcessId, Connection>,
 }
 
 async fn accept(listener: Listener, mailbox: Mailbox) {
@@ -46,7 +52,7 @@ async fn accept(listener: Listener, mailbox: Mailbox) {
     }
 }
 
-async fn read(stream: UnixStream, id: ProcessId, mailbox: Mailbox) {
+async fn read(stream: OwnedReadHalf, id: ProcessId, mailbox: Mailbox) {
     let mut reader = BufReader::new(stream);
     let mut paid_at = Instant::now();
     loop {
@@ -60,7 +66,7 @@ async fn read(stream: UnixStream, id: ProcessId, mailbox: Mailbox) {
             Err(GuestRefusal::Flooding)
         } else {
             paid_at = paid_at.max(Instant::now()) + LINE_INTERVAL;
-            protocol::decode(&line).ok_or(GuestRefusal::Malformed)
+            GuestMessage::decode(&line).ok_or(GuestRefusal::Malformed)
         };
         let _ = mailbox.send(Message::GuestSaid(id, said));
         if is_flooding {
@@ -80,8 +86,8 @@ impl Daemon {
         match Listener::bind(&path) {
             Ok(listener) => {
                 let task = tokio::spawn(accept(listener, self.mailbox.clone()));
-                let (_accepting, readers) = (Task(task.abort_handle()), BTreeMap::new());
-                self.downlink = Some(Downlink { path, _accepting, readers });
+                let (_accepting, connections) = (Task(task.abort_handle()), BTreeMap::new());
+                self.downlink = Some(Downlink { path, _accepting, connections });
             }
             Err(error) => {
                 let path = path.display();
@@ -101,15 +107,26 @@ impl Daemon {
         else {
             return self.metrics.count_guest_refusal(GuestRefusal::Stranger);
         };
+        let (stream, answers) = stream.into_split();
         let task = tokio::spawn(read(stream, id, self.mailbox.clone()));
-        downlink.readers.retain(|id, _| self.roster.members.contains_key(id));
-        downlink.readers.insert(id, Task(task.abort_handle()));
+        downlink.connections.retain(|id, _| self.roster.members.contains_key(id));
+        downlink
+            .connections
+            .insert(id, Connection { _reading: Task(task.abort_handle()), answers });
     }
 
-    pub fn hear_guest(&mut self, id: ProcessId, said: Result<Vec<GuestBlock>, GuestRefusal>) {
+    pub fn hear_guest(&mut self, id: ProcessId, said: Result<GuestMessage, GuestRefusal>) {
         match said {
-            Ok(blocks) => self.step(Event::GuestTables(id, blocks)),
+            Ok(GuestMessage::Tables(blocks)) => self.step(Event::GuestTables(id, blocks)),
+            Ok(GuestMessage::Homes(homes)) => self.step(Event::GuestHomes(id, homes)),
             Err(refusal) => self.count_guest_refusal(id, refusal),
+        }
+    }
+
+    /// A guest that does not read loses its answers: none waits here.
+    pub fn answer_guest(&self, id: ProcessId, nodes: &[Option<Node>]) {
+        if let Some(connection) = self.downlink.as_ref().and_then(|it| it.connections.get(&id)) {
+            let _ = connection.answers.try_write(protocol::encode_answer(nodes).as_bytes());
         }
     }
 

@@ -1,4 +1,5 @@
-//! The channel by which a guest's daemon tells its host's where the guest's page tables are.
+//! The channel by which a guest's daemon tells its host's where the guest's page tables are, and
+//! learns where its vCPUs are.
 
 mod downlink;
 mod protocol;
@@ -6,5 +7,6 @@ mod uplink;
 mod view;
 
 pub use downlink::Downlink;
+pub use protocol::GuestMessage;
 pub use uplink::Uplink;
 pub use view::{describe, local_tables};

@@ -60,6 +60,7 @@ impl Daemon {
         describe_rules(&sheet, &rows);
         describe_units(&sheet, &rows);
         describe_guests(&sheet, &rows);
+        describe_replicas(&sheet, &rows);
 
         let options = options("actions_total", "Actions on one region, gigabyte or batch each.");
         let actions = register(
@@ -112,6 +113,11 @@ impl Daemon {
             report.gigantic_bytes().0,
         );
         sheet.single("reserved_bytes", "Memory held for faults.", report.reserved().0);
+        sheet.single(
+            "vcpu_groups",
+            "Groups of vCPUs that share a node of our host.",
+            self.engine.vcpu_groups().len() as u64,
+        );
         sheet.single(
             "table_pool_bytes",
             "The pool that page tables come from.",
@@ -208,6 +214,21 @@ fn describe_rules(sheet: &Sheet, rows: &[Row<'_>]) {
     }
     for (rule, total) in totals {
         total.iter().for_each(|(state, bytes)| resident.add(&[rule, state.name()], bytes.0));
+    }
+}
+
+fn describe_replicas(sheet: &Sheet, rows: &[Row<'_>]) {
+    let processes = sheet.gauge(
+        "replica_processes",
+        "Processes that are to have replicas of their page tables, by whether they do or why not.",
+        &["rule", "state"],
+    );
+    let sizes = sheet.gauge("replica_bytes", "Memory in replicas of page tables.", &["rule"]);
+    for Row { rule, process, .. } in rows {
+        if let Some(replicas) = &process.replicas {
+            processes.add(&[rule, replicas.state.name()], 1);
+            sizes.add(&[rule], replicas.size.0);
+        }
     }
 }
 

@@ -25,6 +25,8 @@ pub struct Metrics {
     moved: IntCounterVec,
     attached: IntCounter,
     tables_moved: IntCounter,
+    replica_faults: IntCounter,
+    replica_flushes: IntCounter,
     coalesced: IntCounterVec,
     zeroed: IntCounter,
     scrubbed: IntCounter,
@@ -95,6 +97,14 @@ impl Metrics {
             tables_moved: counter(
                 "migrated_page_tables_total",
                 "Page tables moved to another node, or into the pool.",
+            ),
+            replica_faults: counter(
+                "replica_faults_total",
+                "Faults that replicas of page tables caused.",
+            ),
+            replica_flushes: counter(
+                "replica_flushes_total",
+                "Changes of mappings that replicas followed.",
             ),
             attached: counter("gigantic_promotions_total", "1 GiB pages made by promotion."),
             zeroed: counter("prezeroed_bytes_total", "Memory zeroed ahead of faults."),
@@ -183,6 +193,13 @@ impl Metrics {
             Notice::TablesMoved { ref result, .. } => {
                 self.tables_moved.inc_by(result.tables);
                 result.refusals.iter().for_each(|&refusal| self.count_refusal(refusal));
+            }
+            Notice::ReplicaUpkeep(upkeep) => {
+                self.replica_faults.inc_by(upkeep.faults);
+                self.replica_flushes.inc_by(upkeep.flushes);
+            }
+            Notice::Rehomed { result, .. } => {
+                self.count_move(Cause::GuestTables.name(), Bytes::pages(result.moved))
             }
             Notice::Evacuated(result) => self.count_move("compaction", result.copied),
             Notice::Scrubbed(bytes) => self.scrubbed.inc_by(bytes.0),

@@ -10,6 +10,7 @@ mod memory;
 mod options;
 mod overhead;
 mod physical;
+mod replicas;
 mod request;
 mod sample;
 mod size;
@@ -26,6 +27,10 @@ pub use overhead::{Measurement, PerfEvent, ProbeSample, WalkEvents, WalkUnit};
 pub use physical::{
     Block, Census, EvacuationStep, FrameReply, FrameRequest, Gigabyte, GigabyteId, Holding, Node,
     StepResult, Zone,
+};
+pub use replicas::{
+    Cpu, Group, GroupBlock, GroupResize, MAX_CPUS, MAX_GROUPS, Rehomed, Replica, ReplicaCensus,
+    ReplicaLayout, ReplicaOrder, ReplicaRefusal, Transfer, VcpuNodes,
 };
 pub use request::{
     ActionResult, Failure, FaultSize, Governance, Placement, ProcessId, PromotionOrder, Refusal,

@@ -6,7 +6,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bytes, Failure, Frame, PAGES_PER_REGION, PooledBlock, REGIONS_PER_GIGABYTE, Refusal, Scrubbed,
+    Bytes, Cpu, Failure, Frame, GroupBlock, GroupResize, PAGES_PER_REGION, PooledBlock,
+    REGIONS_PER_GIGABYTE, Refusal, Scrubbed, Transfer,
 };
 
 #[derive(
@@ -105,6 +106,11 @@ pub enum FrameRequest {
         from: Block,
         blocks: u16,
     },
+    /// List the blocks that the pool keeps for groups, after moving one's number towards this.
+    PoolGroups(Option<GroupResize>),
+    ListCpus,
+    /// Time a cache line between each of these pairs.
+    TimeTransfers(Vec<[Cpu; 2]>),
 }
 
 /// Take these blocks into our reserve, and move what they hold to the first target with room.
@@ -130,6 +136,11 @@ pub enum FrameReply {
     TablePool(Vec<PooledBlock>),
     Scrubbed(Scrubbed),
     Failed(Failure),
+    GroupPool(Vec<GroupBlock>),
+    /// Those that are online, in order.
+    Cpus(Vec<Cpu>),
+    /// It may stop before the last pair.
+    Transfers(Vec<Transfer>),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,8 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Barrier, Block, GuestCensus, GuestOrder, LayoutSlice, Measurement, MoveOrder, MoveResult,
-    Region, RegionSample, Survey, TableCensus, TableCursor, TableMove, TablesMoved,
+    Barrier, Block, GuestCensus, GuestOrder, LayoutSlice, Measurement, MoveOrder, MoveResult, Node,
+    Region, RegionSample, Rehomed, ReplicaCensus, ReplicaOrder, Survey, TableCensus, TableCursor,
+    TableMove, TablesMoved, VcpuNodes,
 };
 
 /// One address space. `exec` or PID reuse gives a new one.
@@ -62,6 +63,11 @@ pub enum Request {
     Trade(Vec<Placement>),
     /// Look at its virtual machine.
     Guest(GuestOrder),
+    Replicate(ReplicaOrder),
+    /// Report the node that each vCPU of its virtual machine ran on last. Changes nothing.
+    LocateVcpus,
+    /// Move the pages of each region to its node.
+    Rehome(Vec<(Region, Node)>),
 }
 
 /// What the kernel may do to a process by itself. The default leaves it to the host's settings.
@@ -143,6 +149,9 @@ pub enum Reply {
     Guest(Option<GuestCensus>),
     Governed,
     Failed(Failure),
+    Replicas(ReplicaCensus),
+    Vcpus(VcpuNodes),
+    Rehomed(Rehomed),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

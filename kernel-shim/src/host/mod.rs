@@ -12,7 +12,7 @@ pub use memory::HostMemory;
 pub(crate) use physical::{PhysicalLayout, read_nodes, read_zones};
 pub use ram_map::RamMap;
 pub use thp::{ThpMode, require_supported};
-pub(crate) use topology::{Topology, numbers_in};
+pub(crate) use topology::{Topology, numbers_in, online_cpus};
 
 /// The number after `key` in a file of `key value` lines.
 pub(crate) fn field(text: &str, key: &str) -> Option<u64> {

@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use hugepaged_abi::Node;
+use hugepaged_abi::{Cpu, MAX_CPUS, Node};
 
+use crate::Result;
 use crate::error::read_text;
 
 /// The default is a host with one node.
 #[derive(Debug, Default)]
 pub(crate) struct Topology {
     nodes: Vec<Node>,
-    node_of_cpu: BTreeMap<u16, Node>,
+    node_of_cpu: BTreeMap<Cpu, Node>,
 }
 
 /// Takes the kernel's lists, such as `0-3,8`.
@@ -21,6 +22,12 @@ pub(crate) fn numbers_in(list: &str) -> impl Iterator<Item = u16> {
         Some(first.parse().ok()?..=last.parse::<u16>().ok()?)
     };
     list.trim().split(',').filter_map(range).flatten()
+}
+
+/// Those that can be in a group.
+pub(crate) fn online_cpus(root: &Path) -> Result<Vec<Cpu>> {
+    let list = read_text(root.join("sys/devices/system/cpu/online"))?;
+    Ok(numbers_in(&list).filter(|&cpu| usize::from(cpu) < MAX_CPUS).map(Cpu).collect())
 }
 
 impl Topology {
@@ -33,7 +40,7 @@ impl Topology {
         let mut node_of_cpu = BTreeMap::new();
         for &node in &nodes {
             let cpus = list(&format!("node{node}/cpulist"));
-            node_of_cpu.extend(numbers_in(&cpus).map(|cpu| (cpu, node)));
+            node_of_cpu.extend(numbers_in(&cpus).map(|cpu| (Cpu(cpu), node)));
         }
         Self { nodes, node_of_cpu }
     }
@@ -46,8 +53,12 @@ impl Topology {
         self.nodes.last().map_or(1, |last| last.0 + 1)
     }
 
-    pub fn node_of(&self, cpu: i32) -> Option<Node> {
-        self.node_of_cpu.get(&cpu.try_into().ok()?).copied()
+    pub fn node_of(&self, cpu: Cpu) -> Option<Node> {
+        self.node_of_cpu.get(&cpu).copied()
+    }
+
+    pub fn cpus_of(&self, node: Node) -> impl Iterator<Item = Cpu> {
+        self.node_of_cpu.iter().filter(move |(_, at)| **at == node).map(|(&cpu, _)| cpu)
     }
 }
 
@@ -65,7 +76,7 @@ mod tests {
             ("sys/devices/system/node/node3/cpulist", "\n"),
         ]);
         let topology = Topology::read(root.path());
-        let nodes = [5, 6, 7].map(|cpu| topology.node_of(cpu));
+        let nodes = [5, 6, 7].map(|cpu| topology.node_of(Cpu(cpu)));
         assert_eq!((nodes, topology.node_limit()), ([Some(Node(0)), Some(Node(2)), None], 4));
         assert!(!Topology::read(&root.path().join("absent")).has_several_nodes());
     }

@@ -3,6 +3,7 @@
 mod frames;
 mod guests;
 mod moves;
+mod replicas;
 mod tables;
 
 use std::io;
@@ -53,6 +54,7 @@ pub(crate) fn probe() -> Option<Result<Backend>> {
         locating: if has(abi::CAP_MOVE) { Box::new(shim.clone()) } else { Box::new(Locator) },
         moving: has(abi::CAP_MOVE).then(|| Box::new(shim.clone()) as _),
         tables: has(abi::CAP_TABLES).then(|| Box::new(shim.clone()) as _),
+        replicating: has(abi::CAP_REPLICATE).then(|| Box::new(shim.clone()) as _),
         guests: has(abi::CAP_GUESTS).then(|| Box::new(shim.clone()) as _),
         table_pool: has(abi::CAP_TABLE_POOL).then(|| Box::new(shim.clone()) as _),
         scrubbing: has(abi::CAP_SCRUB).then(|| Box::new(shim.clone()) as _),

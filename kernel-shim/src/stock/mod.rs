@@ -38,6 +38,7 @@ pub(crate) fn probe(choice: SamplerChoice) -> Result<Backend> {
         locating: Box::new(Locator),
         moving: None,
         tables: None,
+        replicating: None,
         guests: None,
         table_pool: None,
         scrubbing: None,

@@ -1,12 +1,16 @@
 //! What a host does for a process that runs a virtual machine.
 
+mod block_homes;
 mod second_level;
 mod table_blocks;
 
+use std::collections::BTreeMap;
+
 use hugepaged_abi::{
-    Bytes, GuestBlock, GuestCensus, GuestOrder, ProcessId, Region, Reply, Span, Survey,
+    Bytes, GuestBlock, GuestCensus, GuestOrder, Node, ProcessId, Region, Reply, Span, Survey,
 };
 
+use block_homes::BlockHomes;
 use second_level::SecondLevel;
 pub use table_blocks::GuestRefusal;
 use table_blocks::TableBlocks;
@@ -20,6 +24,7 @@ pub(crate) struct Guest {
     ram: Vec<Span>,
     pub table_blocks: TableBlocks,
     pub second_level: SecondLevel,
+    pub block_homes: BlockHomes,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -42,6 +47,18 @@ impl Guest {
 
     fn ram_size(&self) -> Bytes {
         self.ram.iter().map(|span| Bytes::regions(span.length())).sum()
+    }
+
+    /// Only what it has named as page tables can have a home, so the same quota holds.
+    fn ask(&mut self, homes: &[(GuestBlock, Node)]) -> Result<(), GuestRefusal> {
+        let home = |&(block, node)| Some((table_blocks::region_of(block, &self.ram)?, node));
+        let homes: Option<BTreeMap<_, _>> = homes.iter().map(home).collect();
+        let mut homes = homes.ok_or(GuestRefusal::OutOfRange)?;
+        let named = homes.len();
+        homes.retain(|region, _| self.table_blocks.regions.contains(region));
+        let is_whole = homes.len() == named;
+        self.block_homes.ask(homes);
+        is_whole.then_some(()).ok_or(GuestRefusal::OverQuota)
     }
 
     pub fn report(&self, process: &Process) -> GuestReport {
@@ -70,6 +87,37 @@ impl Engine {
         }
         self.back_guest_tables(id, Span { start: Region::FIRST, end: Region::END });
         self.attend(id);
+    }
+
+    pub(crate) fn take_guest_homes(&mut self, id: ProcessId, homes: &[(GuestBlock, Node)]) {
+        let Some(process) = self.processes.get_mut(&id) else { return };
+        let guest = process.guest.as_mut().ok_or(GuestRefusal::Stranger);
+        if let Err(refusal) = guest.and_then(|guest| guest.ask(homes)) {
+            self.commands.push(Command::Tell(Notice::GuestRefused(id, refusal)));
+        }
+        self.attend(id);
+    }
+
+    /// Takes the reply to a request of [`BlockHomes`].
+    pub(crate) fn take_block_homes(&mut self, id: ProcessId, reply: &Reply) {
+        let Self { conditions, processes, commands, .. } = self;
+        let Some(process) = processes.get_mut(&id) else { return };
+        let Some(homes) = process.guest.as_mut().map(|it| &mut it.block_homes) else { return };
+        match reply {
+            Reply::Vcpus(nodes) => {
+                let in_use = nodes.iter().flatten().copied().collect();
+                homes.located(in_use, process.footprint.memory_allowed, conditions.now);
+                commands.push(Command::Tell(Notice::VcpusLocated(id, nodes.clone())));
+            }
+            &Reply::Rehomed(result) => {
+                homes.rehomed(Some(result), conditions.now);
+                let tried = Bytes::pages(result.moved) + Bytes::pages(result.astray);
+                conditions.table_rate.spend(tried, conditions.now);
+                let notice = Notice::Rehomed { process: id, result };
+                commands.extend((tried > Bytes::ZERO).then_some(Command::Tell(notice)));
+            }
+            _ => homes.rehomed(None, conditions.now),
+        }
     }
 
     /// Each survey and each message is a chance to mend what was split.

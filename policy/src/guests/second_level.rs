@@ -35,14 +35,9 @@ fn better_placement(
     let busiest = census.shares.iter().filter(|s| s.vcpus > 0).max_by_key(|s| s.vcpus)?;
     let is_spread = census.shares.iter().filter(|share| share.vcpus > 0).count() > 1;
     let is_replicated = census.placement == TablePlacement::Replicated;
-    let (bloat, headroom) = (&conditions.settings.bloat, &conditions.headroom);
 
     let best = if process.settings.width.map_or(is_spread, |width| width == Width::Wide) {
-        let has_room = if is_replicated {
-            headroom.wanted_back(&process.cgroups, bloat) == Bytes::ZERO
-        } else {
-            !headroom.is_scarce(&process.cgroups, bloat)
-        };
+        let has_room = conditions.has_room_for_replicas(process, is_replicated);
         if process.settings.replicates_tables && has_room {
             TablePlacement::Replicated
         } else {

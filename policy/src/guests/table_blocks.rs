@@ -50,7 +50,7 @@ pub(crate) struct TableBlocks {
     counting_since: Time,
 }
 
-fn region_of(block: GuestBlock, ram: &[Span]) -> Option<Region> {
+pub(super) fn region_of(block: GuestBlock, ram: &[Span]) -> Option<Region> {
     let mut offset = u64::from(block.0);
     for span in ram {
         if offset < span.length() {

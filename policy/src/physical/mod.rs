@@ -6,11 +6,13 @@ pub(crate) mod coalescing;
 mod compaction;
 mod evacuation;
 pub(crate) mod gigantic;
+mod group_pool;
 mod plan;
 mod reserve;
 mod scrubbing;
 mod table_pool;
 mod terrain;
+mod transfer_timer;
 
 use std::time::Duration;
 
@@ -22,10 +24,12 @@ pub use plan::Blocker;
 use self::coalescing::Coalescer;
 use self::compaction::Compaction;
 use self::gigantic::Builder;
+use self::group_pool::GroupPool;
 use self::plan::Plan;
 use self::reserve::Reserve;
 use self::scrubbing::Scrubber;
 use self::table_pool::TablePool;
+use self::transfer_timer::TransferTimer;
 use crate::guards::Conditions;
 use crate::process::{Process, Processes};
 use crate::{Cause, Command, Notice, Time};
@@ -62,6 +66,12 @@ impl Context<'_> {
         self.has_come(self.conditions.rate.ready_at())
     }
 
+    /// The groups or their blocks have changed.
+    fn attend_to_replicas(&mut self) {
+        let concerned = self.processes.iter().filter(|(_, it)| it.replicator.is_some());
+        self.ordered.extend(concerned.map(|(&id, _)| id));
+    }
+
     fn order(&mut self, id: ProcessId, request: Request, cause: Cause) {
         if let Some(process) = self.processes.get_mut(&id) {
             process.order(request, cause);
@@ -76,6 +86,8 @@ enum User {
     Reserve,
     Builder,
     TablePool,
+    GroupPool,
+    TransferTimer,
     Scrubber,
 }
 
@@ -87,6 +99,8 @@ pub(crate) struct Physical {
     builder: Builder,
     coalescer: Coalescer,
     table_pool: TablePool,
+    group_pool: GroupPool,
+    transfer_timer: TransferTimer,
     scrubber: Scrubber,
     /// With its user, unless it is the plan's own.
     outstanding: Option<(FrameRequest, Option<User>, Time)>,
@@ -111,7 +125,7 @@ impl Physical {
     }
 
     pub fn check_table_pool(&mut self, now: Time) {
-        (self.table_pool.is_stale, self.due) = (true, Some(now));
+        (self.table_pool.is_stale, self.group_pool.is_stale, self.due) = (true, true, Some(now));
     }
 
     pub fn hasten(&mut self, now: Time) {
@@ -201,6 +215,12 @@ impl Physical {
         if let Some(request) = self.table_pool.step(context) {
             return Some((request, Some(User::TablePool)));
         }
+        if let Some(request) = self.group_pool.step(context) {
+            return Some((request, Some(User::GroupPool)));
+        }
+        if let Some(request) = self.transfer_timer.step(context) {
+            return Some((request, Some(User::TransferTimer)));
+        }
         let compacting = self.compaction.as_mut().and_then(|compaction| compaction.step(context));
         self.compaction.take_if(|compaction| compaction.has_ended());
         (compacting.map(|request| (request, Some(User::Compaction))))
@@ -234,6 +254,10 @@ impl Physical {
             (_, reply, Some(User::Reserve)) => self.reserve.take(&request, &reply, context),
             (_, reply, Some(User::Builder)) => self.builder.take(&reply, context),
             (_, reply, Some(User::TablePool)) => self.table_pool.take(&request, &reply, context),
+            (_, reply, Some(User::GroupPool)) => self.group_pool.take(&request, &reply, context),
+            (_, reply, Some(User::TransferTimer)) => {
+                self.transfer_timer.take(reply, now.since(asked_at), context)
+            }
             (_, reply, Some(User::Scrubber)) => self.scrubber.take(&reply, context),
             (_, _, None) => {}
         }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_abi::{FrameReply, FrameRequest, Node, NodeSet, PAGES_PER_REGION, PooledBlock};
+use hugepaged_abi::{FrameReply, FrameRequest, Node, NodeSet, PAGES_PER_REGION};
 
 use super::Context;
 use crate::backoff::Backoff;
@@ -11,14 +11,28 @@ use crate::backoff::Backoff;
 const BLOCK_PAGES: u64 = PAGES_PER_REGION as u64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Stock {
-    blocks: u32,
+pub(super) struct Stock {
+    pub blocks: u32,
     free: u64,
 }
 
 impl Stock {
+    /// From the owner and the free pages of each block.
+    pub fn tally<K: Ord>(blocks: impl Iterator<Item = (K, u16)>) -> BTreeMap<K, Self> {
+        let mut stocks = BTreeMap::<K, Self>::new();
+        for (owner, free_pages) in blocks {
+            let stock = stocks.entry(owner).or_default();
+            (stock.blocks, stock.free) = (stock.blocks + 1, stock.free + u64::from(free_pages));
+        }
+        stocks
+    }
+
+    pub fn sizes<K: Copy>(stocks: &BTreeMap<K, Self>) -> Vec<(K, u32)> {
+        stocks.iter().map(|(&owner, stock)| (owner, stock.blocks)).collect()
+    }
+
     /// It grows with 1% spare and shrinks with 2% and a block, so that neither undoes the other.
-    fn right_size(self) -> u32 {
+    pub fn right_size(self) -> u32 {
         let used = (u64::from(self.blocks) * BLOCK_PAGES).saturating_sub(self.free);
         if self.free <= used / 100 || self.free > used / 50 + BLOCK_PAGES {
             ((used + used / 100) / BLOCK_PAGES + 1).try_into().unwrap_or(u32::MAX)
@@ -64,20 +78,13 @@ impl TablePool {
     }
 
     pub fn take(&mut self, request: &FrameRequest, reply: &FrameReply, context: &mut Context<'_>) {
-        let sizes = |stocks: &BTreeMap<Node, Stock>| -> Vec<_> {
-            stocks.iter().map(|(&node, stock)| (node, stock.blocks)).collect()
-        };
-        let before = sizes(&self.stocks);
+        let before = Stock::sizes(&self.stocks);
         self.is_new = true;
         if let FrameReply::TablePool(blocks) = reply {
-            self.stocks.clear();
-            for &PooledBlock { node, free_pages, .. } in blocks {
-                let stock = self.stocks.entry(node).or_default();
-                (stock.blocks, stock.free) = (stock.blocks + 1, stock.free + u64::from(free_pages));
-            }
+            self.stocks = Stock::tally(blocks.iter().map(|it| (it.node, it.free_pages)));
         }
         context.conditions.pool_nodes = self.stocks.keys().copied().collect();
-        if sizes(&self.stocks) == before {
+        if Stock::sizes(&self.stocks) == before {
             if *request != FrameRequest::PoolTables(None) {
                 self.no_block_free.fail(context.conditions.now);
             }

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hugepaged_abi::{
-    Access, ActionResult, Block, Bytes, Failure, Footprint, Governance, GuestCensus, Measurement,
-    Node, NodeSet, PAGES_PER_REGION, Placement, ProbeSample, ProcessId, PromotionOrder,
-    REGIONS_PER_GIGABYTE, Refusal, Region, RegionSample, Reply, Request, Share, Site, Span, Survey,
-    WalkUnit, ZeroCount,
+    Access, ActionResult, Block, Bytes, Failure, Footprint, FrameReply, FrameRequest, Governance,
+    GuestCensus, Measurement, Node, NodeSet, PAGES_PER_REGION, Placement, ProbeSample, ProcessId,
+    PromotionOrder, REGIONS_PER_GIGABYTE, Refusal, Region, RegionSample, Reply, Request, Share,
+    Site, Span, Survey, VcpuNodes, WalkUnit, ZeroCount,
 };
 use hugepaged_policy::Time;
 
 use super::memory::Memory;
+use super::replicas::{Replication, SimHypervisor};
 
 const GIGABYTE: usize = REGIONS_PER_GIGABYTE as usize;
 const CALL_COST: Duration = Duration::from_micros(100);
@@ -124,6 +125,8 @@ pub struct SimProcess {
     /// It runs a virtual machine, whose RAM is all its regions.
     pub guest: Option<GuestCensus>,
     pub credit: Bytes,
+    pub vcpu_nodes: VcpuNodes,
+    pub replication: Replication,
 }
 
 impl SimProcess {
@@ -139,6 +142,8 @@ impl SimProcess {
             upper_table_node: Node(0),
             guest: None,
             credit: Bytes::ZERO,
+            vcpu_nodes: VcpuNodes::new(),
+            replication: Replication::default(),
         }
     }
 
@@ -301,6 +306,7 @@ pub(super) fn index(region: Region) -> usize {
 pub struct Kernel {
     pub processes: BTreeMap<ProcessId, SimProcess>,
     pub memory: Memory,
+    pub hypervisor: SimHypervisor,
     pub host_memory: Bytes,
     pub cgroup_limit: Bytes,
     pub is_fragmented: bool,
@@ -319,6 +325,7 @@ impl Default for Kernel {
         Self {
             processes: BTreeMap::new(),
             memory: Memory::default(),
+            hypervisor: SimHypervisor::default(),
             host_memory: Bytes::gib(1 << 16),
             cgroup_limit: Bytes::gib(1 << 16),
             is_fragmented: false,
@@ -335,6 +342,15 @@ impl Default for Kernel {
 }
 
 impl Kernel {
+    pub(super) fn execute_on_frames(&mut self, request: &FrameRequest) -> (FrameReply, Duration) {
+        match request {
+            FrameRequest::PoolGroups(resize) => (self.pool_groups(resize.as_ref()), CALL_COST),
+            FrameRequest::ListCpus => (FrameReply::Cpus(self.hypervisor.cpus()), CALL_COST),
+            FrameRequest::TimeTransfers(pairs) => self.hypervisor.time(pairs),
+            _ => self.memory.execute(request),
+        }
+    }
+
     /// The reply, and how long it takes to come.
     pub(super) fn execute(
         &mut self,
@@ -342,6 +358,7 @@ impl Kernel {
         request: &Request,
         now: Time,
     ) -> (Reply, Duration) {
+        let pool_room = self.pool_room();
         let Some(process) = self.processes.get_mut(&id) else {
             return (Reply::Failed(Failure::Gone), CALL_COST);
         };
@@ -395,6 +412,13 @@ impl Kernel {
                 (0, CALL_COST, Reply::Governed)
             }
             Request::Guest(order) => (0, CALL_COST, Reply::Guest(process.visit_guest(*order))),
+            Request::Replicate(order) => {
+                (1, CALL_COST, Reply::Replicas(process.replicate(order, pool_room, now)))
+            }
+            Request::LocateVcpus => (1, CALL_COST, Reply::Vcpus(process.vcpu_nodes.clone())),
+            Request::Rehome(homes) => {
+                (homes.len(), PROMOTE_COST, Reply::Rehomed(process.rehome(homes)))
+            }
             Request::Place(placements) | Request::Trade(placements) => {
                 let place = |&placement: &Placement| ActionResult {
                     region: placement.region,

@@ -93,6 +93,9 @@ impl Memory {
                 FrameReply::Holds(Holding::default())
             }
             FrameRequest::PoolTables(_) => FrameReply::TablePool(Vec::new()),
+            FrameRequest::PoolGroups(_)
+            | FrameRequest::ListCpus
+            | FrameRequest::TimeTransfers(_) => unreachable!("the kernel answers these"),
             FrameRequest::Scrub { from, blocks } => {
                 let end = self.blocks.len().min(block_at(from) + usize::from(blocks));
                 let examined = Bytes::regions((end - block_at(from)) as u64);

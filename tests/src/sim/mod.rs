@@ -3,6 +3,7 @@
 mod kernel;
 mod memory;
 mod placement;
+mod replicas;
 mod tables;
 mod tape;
 
@@ -16,6 +17,7 @@ use hugepaged_policy::{
 
 pub use kernel::{Kernel, SimProcess, SimRegion};
 pub use memory::Memory;
+pub use replicas::{Replication, SimHypervisor, SimReplicas};
 pub use tape::Tape;
 
 /// A limited cgroup that tests may put processes in.
@@ -173,7 +175,7 @@ impl Sim {
                     self.replies.insert((self.now + took, Some(id)), Event::Replied(id, reply));
                 }
                 Command::AskFrames(request) => {
-                    let (reply, took) = self.kernel.memory.execute(&request);
+                    let (reply, took) = self.kernel.execute_on_frames(&request);
                     self.replies.insert((self.now + took, None), Event::FramesReplied(reply));
                 }
                 // Batches take effect as they are asked for, so there is nothing left to cut short.

@@ -10,7 +10,7 @@ use proptest::prelude::*;
 /// Its quota is four blocks.
 const REGIONS: usize = 200;
 
-fn host(settings: Settings, process: ProcessSettings) -> (Sim, ProcessId) {
+pub fn host(settings: Settings, process: ProcessSettings) -> (Sim, ProcessId) {
     let mut sim = Sim::new(settings);
     sim.send(Event::Host(Host {
         can_promote: true,
@@ -38,7 +38,7 @@ fn run_vcpus(sim: &mut Sim, id: ProcessId, on_each_node: [u16; 2]) {
     guest.shares.iter_mut().zip(on_each_node).for_each(|(share, vcpus)| share.vcpus = vcpus);
 }
 
-fn name(sim: &mut Sim, id: ProcessId, blocks: impl IntoIterator<Item = u32>) {
+pub fn name(sim: &mut Sim, id: ProcessId, blocks: impl IntoIterator<Item = u32>) {
     sim.send(Event::GuestTables(id, blocks.into_iter().map(GuestBlock).collect()));
     sim.run(1.0);
 }
@@ -47,7 +47,7 @@ fn huge_blocks(sim: &Sim, id: ProcessId) -> Vec<usize> {
     (0..REGIONS).filter(|&index| sim.regions(id)[index].huge).collect()
 }
 
-fn refusals(sim: &Sim) -> Vec<GuestRefusal> {
+pub fn refusals(sim: &Sim) -> Vec<GuestRefusal> {
     let of = |(_, it): &(_, Notice)| {
         if let Notice::GuestRefused(_, why) = it { Some(*why) } else { None }
     };

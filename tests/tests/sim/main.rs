@@ -2,6 +2,7 @@
 
 mod appraisal;
 mod bloat;
+mod block_homes;
 mod coalescing;
 mod compaction;
 mod fairness;
@@ -14,9 +15,11 @@ mod jobs;
 mod policies;
 mod properties;
 mod replay;
+mod replicas;
 mod sampling;
 mod scale;
 mod tables;
+mod vcpu_groups;
 
 use hugepaged_abi::Bytes;
 use hugepaged_policy::{PolicyChoice, Settings};

@@ -77,6 +77,8 @@ impl Player {
             Entry::CancelJob => Event::CancelJob,
             Entry::Appraise(ids) => Event::Appraise(ids),
             Entry::GuestTables(id, blocks) => Event::GuestTables(id, blocks),
+            Entry::GuestHomes(id, homes) => Event::GuestHomes(id, homes),
+            Entry::VcpuNodes(nodes) => Event::VcpuNodes(nodes),
             Entry::Began(_)
             | Entry::Asked(..)
             | Entry::AskedFrames(_)

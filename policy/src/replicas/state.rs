@@ -1,0 +1,66 @@
+//! Whether a process that is to have replicas has them, or why not.
+
+use hugepaged_abi::ReplicaRefusal;
+
+macro_rules! states {
+    ($($variant:ident $name:literal $meaning:literal)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum ReplicaState {
+            $($variant,)*
+        }
+
+        impl ReplicaState {
+            /// Part of the public interface.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            pub const fn meaning(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $meaning,)*
+                }
+            }
+        }
+    };
+}
+
+states! {
+    Replicated "replicated" "it is wide, so its threads walk page tables on their own nodes"
+    Waiting "waiting" "it is about to get replicas"
+    Off "off" "the config no longer asks for replicas"
+    Unavailable "unavailable" "unavailable: this needs a patched kernel that can replicate"
+    Unmanaged "unmanaged" "it is not managed"
+    RealTime "real-time" "it has a real-time thread, and replicas cause faults"
+    VirtualMachine "virtual-machine" "its vCPUs walk second-level tables, which are replicated instead"
+    Paused "paused" "the daemon is paused"
+    OneNode "one-node" "there is one node, and hypervisor.vcpu_groups is off"
+    NoGroups "no-groups" "the vCPUs have not been grouped yet"
+    Thin "thin" "it does not span nodes"
+    TooSmall "too-small" "0.25% of its RSS is too little for a replica"
+    MemoryPressure "memory-pressure" "memory is short on the host or in its cgroup"
+    Churn "churn" "its mappings changed so often that replicas cost more than they saved"
+    Shrunk "shrunk" "it has shrunk, so its replicas were over 0.25% of its RSS"
+    Lost "lost" "the kernel has dropped its replicas"
+    DryRun "dry-run" "it would get replicas, but this is a dry run"
+    WrongNode "wrong-node" "one of its nodes cannot hold its page tables"
+    NoMemory "no-memory" "one of its nodes or groups has no free memory"
+    CgroupFull "cgroup-full" "its cgroup refused the charge"
+    Unsuitable "unsuitable" "it has an LDT"
+    Busy "busy" "another daemon owns its replicas"
+    Unexplained "unexplained" "the kernel's call failed"
+}
+
+impl From<ReplicaRefusal> for ReplicaState {
+    fn from(refusal: ReplicaRefusal) -> Self {
+        match refusal {
+            ReplicaRefusal::WrongNode => Self::WrongNode,
+            ReplicaRefusal::NoMemory => Self::NoMemory,
+            ReplicaRefusal::CgroupFull => Self::CgroupFull,
+            ReplicaRefusal::Unsuitable => Self::Unsuitable,
+            ReplicaRefusal::Busy => Self::Busy,
+            ReplicaRefusal::Unexplained => Self::Unexplained,
+        }
+    }
+}
