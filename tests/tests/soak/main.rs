@@ -178,6 +178,11 @@ fn no_byte_changes_and_nothing_leaks() {
     let effects = effects.map(|counter| (counter, lab::vmstat(counter)));
     eprintln!("soak: {effects:?}");
     assert!(effects.iter().all(|&(_, count)| count > 0), "the soak exercised too little");
+    if fs::read_to_string("/sys/module/mmshim/parameters/replicate_all").unwrap() == "Y\n" {
+        let faults = lab::vmstat("table_replica_fault");
+        eprintln!("soak: replicas caused {faults} faults");
+        assert!(faults > 0, "the soak exercised too little");
+    }
     assert_eq!(lab::vmstat("oom_kill"), 0);
     // Some of it is freed after a grace period.
     let readings = (0..5).map(|_| {

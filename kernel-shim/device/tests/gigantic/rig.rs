@@ -1,15 +1,15 @@
 //! The start of every test, and the ways to a leaf.
 
 use std::ops::{Deref, Range};
-use std::process::{self, Command};
 
 use hugepaged_mmshim::abi::{self, Placement, Status};
 
 use crate::gigabyte::{ALL, Gigabyte, PAGES, REGIONS, region};
 use crate::support::guest::{vmstat, wait_until};
+use crate::support::hardware::Mapping;
 use crate::support::lab::{Lab, lenient, strict};
 use crate::support::process::Process;
-use crate::support::{PAGE, REGION, sys};
+use crate::support::{REGION, sys};
 
 /// Its methods act on the calling process, which may be a child.
 pub struct Rig {
@@ -113,12 +113,6 @@ pub fn leaves() -> usize {
 /// Asserts that QEMU's monitor finds `page` under an entry of `size` that starts at `first_page`.
 #[track_caller]
 pub fn assert_hardware_maps(memory: &Gigabyte, page: usize, size: &str, first_page: usize) {
-    let output = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/vm/guest/mapping"))
-        .args([process::id().to_string(), memory.address(page).to_string()])
-        .output()
-        .unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let found = String::from_utf8(output.stdout).unwrap();
-    let physical = memory.frame(first_page).unwrap() * PAGE as u64;
-    assert!(found.starts_with(&format!("size={size} physical={physical:#x} ")), "{found}");
+    let found = Mapping::of(&Process::current(), memory.address(page));
+    assert_eq!((found.size.as_str(), Some(found.frame)), (size, memory.frame(first_page)));
 }

@@ -1,9 +1,8 @@
-//! Tests of the page-table census and migration, judged by the nodes' meminfo, cgroups and pagemap.
+//! Tests of the page-table census, migration and replicas, judged by the kernel's view and QEMU's.
 //!
 //! They run one at a time, in a guest with two or more nodes and a disk:
-//! `tests/vm/run --kernel shim-debug --mem 2G --nodes 2 --swap 64M -- BINARY --ignored
-//! --test-threads 1 --skip long_`. The `long_` test needs `--mem 6G --nodes 2 --monitor
-//! --append movablecore=2G`, which leaves each node some memory for the kernel.
+//! `tests/vm/run --kernel shim-debug --mem 2G --nodes 2 --swap 64M --monitor -- BINARY --ignored
+//! --test-threads 1 --skip long_`. The `long_` tests need `--mem 8G`.
 
 mod arguments;
 mod census;
@@ -16,6 +15,7 @@ mod memory;
 mod migrate;
 mod pool;
 mod races;
+mod replicas;
 #[expect(dead_code, reason = "the gigantic suite uses the rest")]
 #[path = "../gigantic/rig.rs"]
 mod rig;

@@ -10,7 +10,9 @@ use std::os::unix::fs::FileExt;
 use std::ptr;
 
 use nix::errno::Errno;
+use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::unistd::Pid;
 
 use crate::support::area::{ANONYMOUS, Area, READ_WRITE};
 use crate::support::process::{Child, Process};
@@ -120,7 +122,7 @@ pub fn move_pages(process: &Process, area: &Area, pages: Range<usize>, node: i16
 /// Each page's frame or swap slot, and its flags.
 pub fn pagemap(process: &Process, area: &Area) -> Vec<u8> {
     let mut entries = vec![0; area.all().len() * 8];
-    let file = File::open(format!("/proc/{}/pagemap", process.pid)).unwrap();
+    let file = File::open(process.file("pagemap")).unwrap();
     file.read_exact_at(&mut entries, area.start() / PAGE as u64 * 8).unwrap();
     entries
 }
@@ -146,4 +148,26 @@ pub fn migrate_pages(process: &Process, from: i16, to: i16) {
         )
     };
     Errno::result(result).unwrap();
+}
+
+/// For this thread.
+pub fn stay_on_cpu(cpu: usize) {
+    let mut set = CpuSet::new();
+    set.set(cpu).unwrap();
+    sched_setaffinity(Pid::from_raw(0), &set).unwrap();
+}
+
+/// Adds a data segment, and has the CPU read its descriptor.
+pub fn make_and_use_an_ldt() {
+    const WRITE: i32 = 0x11;
+    const SELECTOR: u16 = 0b111;
+    // Entry 0, from address 0, of one byte, for 32-bit code.
+    let segment = [0u32, 0, 1, 1];
+    // SAFETY: the kernel reads a four-word `user_desc`, which outlives the call.
+    let result = unsafe {
+        libc::syscall(libc::SYS_modify_ldt, WRITE, &raw const segment, size_of_val(&segment))
+    };
+    assert_eq!(result, 0);
+    // SAFETY: 64-bit code makes no use of this register.
+    unsafe { std::arch::asm!("mov es, {:x}", in(reg) SELECTOR) };
 }

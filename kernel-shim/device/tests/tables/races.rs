@@ -11,14 +11,15 @@ use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
 use fastrand::Rng;
+use hugepaged_abi::VirtAddr;
 use hugepaged_mmshim::abi::{LEVEL_PTE, Status};
 use nix::fcntl::{FallocateFlags, fallocate};
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sched::{sched_getaffinity, sched_setaffinity};
 use nix::sys::memfd::MFdFlags;
 use nix::unistd::Pid;
 
 use crate::gigabyte::{Gigabyte, region};
-use crate::memory::{move_pages, shared_memory};
+use crate::memory::{move_pages, shared_memory, stay_on_cpu};
 use crate::support::area::{ANONYMOUS, Area};
 use crate::support::guest::{vmstat, write};
 use crate::support::process::{Child, Process};
@@ -32,15 +33,39 @@ const PATIENCE: Duration = Duration::from_secs(240);
 /// Calls its argument after each step, and goes on while that is true.
 type Worker = fn(&mut dyn FnMut() -> bool);
 
-fn stay_on_cpu(cpu: usize) {
-    let mut set = CpuSet::new();
-    set.set(cpu).unwrap();
-    sched_setaffinity(Pid::from_raw(0), &set).unwrap();
-}
+const WORKERS: [(Worker, usize); 6] = [
+    (fault_and_unmap, 50),
+    (fork, 5),
+    (collapse_and_split, 5),
+    (fault_huge_and_split, 20),
+    (walk_by_rmap, 5),
+    (read_directly, 50),
+];
 
 /// Runs each worker on a thread of a child, for at least its number of steps, while all the child's
 /// tables change node at least `least_passes` times.
 fn race(least_passes: usize, workers: &[(Worker, usize)]) {
+    race_with(least_passes, workers, |_, _, _| Ok(()));
+}
+
+/// Replicates the child too: afresh for each third pass, and with too few tables for each sixth.
+fn race_with_replicas(least_passes: usize, workers: &[(Worker, usize)]) {
+    race_with(least_passes, workers, |lab, child, passes| {
+        let max_tables = if passes % 6 == 0 { 12 } else { u32::MAX };
+        if passes % 3 == 0 {
+            lab.device.stop_replicas(child.pidfd())?;
+        }
+        let (nodes, groups) = (lab.all_nodes(), lab.a_group_each());
+        lab.device.start_replicas(child.pidfd(), &nodes, &groups, max_tables)?;
+        lab.device.fill_replicas(child.pidfd(), VirtAddr(0), max_tables).map(drop)
+    });
+}
+
+fn race_with(
+    least_passes: usize,
+    workers: &[(Worker, usize)],
+    before_pass: fn(&Tables, &Process, usize) -> io::Result<()>,
+) {
     let lab = Tables::enter();
     let without_the_child = lab.settled_counts();
     let (mut enough, mut announce) = io::pipe().unwrap();
@@ -68,7 +93,8 @@ fn race(least_passes: usize, workers: &[(Worker, usize)]) {
         if passes == least_passes {
             announce.write_all(&[0]).unwrap();
         }
-        match pass(&lab, &child, node, &mut moved) {
+        match before_pass(&lab, &child, passes).and_then(|()| pass(&lab, &child, node, &mut moved))
+        {
             Ok(()) => passes += 1,
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => break,
             Err(error) => panic!("{error}"),
@@ -77,7 +103,7 @@ fn race(least_passes: usize, workers: &[(Worker, usize)]) {
     child.join();
     println!("{passes} passes moved {moved:?} tables of each level");
     assert!(moved[1..].iter().all(|&tables| tables >= least_passes / 2), "{moved:?}");
-    assert_eq!(lab.settled_counts(), without_the_child);
+    lab.await_counts(&without_the_child);
 }
 
 fn pass(lab: &Tables, child: &Process, node: i16, moved: &mut [usize]) -> io::Result<()> {
@@ -294,16 +320,18 @@ fn no_write_is_lost_under_faults_forks_splits_and_direct_io() {
         vmstat("nr_foll_pin_acquired")
     };
     let before = (pins(), vmstat("thp_split_pmd"));
-    let workers: [(Worker, usize); 6] = [
-        (fault_and_unmap, 50),
-        (fork, 5),
-        (collapse_and_split, 5),
-        (fault_huge_and_split, 20),
-        (walk_by_rmap, 5),
-        (read_directly, 50),
-    ];
     // Alone, a worker runs beside the migration. Together, they mostly wait for each other.
-    workers.iter().for_each(|&worker| race(30, &[worker]));
-    race(6, &workers);
+    WORKERS.iter().for_each(|&worker| race(30, &[worker]));
+    race(6, &WORKERS);
     assert!(pins() > before.0 && vmstat("thp_split_pmd") > before.1);
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn no_write_is_lost_while_replicas_come_and_go() {
+    let before = vmstat("table_replica_fault");
+    Child::spawn(|_| run_a_guest(&mut || false)).join();
+    race_with_replicas(12, &[(rewrite_freed_pages, 5), (run_a_guest, 5)]);
+    race_with_replicas(12, &WORKERS);
+    assert!(vmstat("table_replica_fault") > before);
 }

@@ -1,6 +1,7 @@
 //! The start of every test, short forms of the two calls, and the kernel's own counts.
 
 use std::ops::{Deref, Range};
+use std::time::{Duration, Instant};
 
 use hugepaged_mmshim::abi::{self, Migration, Status, Table};
 
@@ -113,6 +114,14 @@ impl Tables {
         counts
     }
 
+    /// Replicas are freed by a workqueue, which no grace period waits for.
+    #[track_caller]
+    pub fn await_counts(&self, expected: &[usize]) {
+        let give_up = Instant::now() + Duration::from_secs(30);
+        while self.settled_counts() != expected && Instant::now() < give_up {}
+        assert_eq!(self.settled_counts(), expected);
+    }
+
     /// Asserts that `tables` more are on `to` than in `before`, and as many fewer on `from`.
     #[track_caller]
     pub fn assert_counts_moved(&self, before: &[usize], from: i16, to: i16, tables: usize) {
@@ -172,7 +181,7 @@ pub fn total<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> usize {
 }
 
 pub fn vm_pte(process: &Process) -> usize {
-    pages_after(&read(&format!("/proc/{}/status", process.pid)), "VmPTE:")
+    pages_after(&read(&process.file("status")), "VmPTE:")
 }
 
 fn pages_after(text: &str, key: &str) -> usize {

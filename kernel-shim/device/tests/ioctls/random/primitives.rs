@@ -1,5 +1,6 @@
 //! For each primitive: a random valid call, and what must hold of its answer.
 
+use std::mem::offset_of;
 use std::ops::Range;
 
 use fastrand::Rng;
@@ -24,7 +25,7 @@ pub struct Primitive {
     pub judge: fn(&Call) -> usize,
 }
 
-pub const PRIMITIVES: [Primitive; 17] = [
+pub const PRIMITIVES: [Primitive; 18] = [
     Primitive { name: "scan", weight: 10, least_successes: 100, call: scan, judge: judge_scan },
     Primitive {
         name: "promote",
@@ -47,6 +48,13 @@ pub const PRIMITIVES: [Primitive; 17] = [
         least_successes: 50,
         call: migrate_tables,
         judge: judge_migrations,
+    },
+    Primitive {
+        name: "replicate",
+        weight: 4,
+        least_successes: 10,
+        call: replicate,
+        judge: judge_replicas,
     },
     Primitive { name: "frames", weight: 1, least_successes: 3, call: frames, judge: judge_frames },
     Primitive { name: "govern", weight: 4, least_successes: 10, call: govern, judge: |_| 1 },
@@ -336,4 +344,22 @@ fn judge_frames(call: &Call) -> usize {
         "{gigabytes:?}"
     );
     gigabytes.len()
+}
+
+fn replicate(rng: &mut Rng, process: &Process, _: u64) -> Call {
+    static GROUPS: [u8; 3] = [abi::NO_GROUP, 0, 0];
+    let (start, fill) = (abi::REPLICATE_START, abi::REPLICATE_FILL);
+    let flags = rng.choice([0, start, start, start | fill, fill, abi::REPLICATE_STOP]).unwrap();
+    Call::replicate(process)
+        .with(FLAGS, flags)
+        .with(offset_of!(abi::Replicate, cpus), GROUPS[rng.usize(..2)..].as_ptr() as u64)
+        .with(offset_of!(abi::Replicate, nr_cpus), 2u32)
+        .with(offset_of!(abi::Replicate, max_tables), rng.u32(..40))
+}
+
+fn judge_replicas(call: &Call) -> usize {
+    let replicas = call.done::<abi::Replica>();
+    assert!(call.get::<u32>(FLAGS) != abi::REPLICATE_STOP || replicas.is_empty());
+    assert!(replicas.iter().all(|it| it.tables >= 2), "{replicas:?}");
+    replicas.len()
 }

@@ -98,6 +98,12 @@ impl Call {
         Self::new(abi::IOC_MIGRATE_TABLES, batch).with_items(items)
     }
 
+    /// It only reports.
+    pub fn replicate(process: &Process) -> Self {
+        let call = abi::Replicate { pidfd: raw(process), ..Default::default() };
+        Self::new(abi::IOC_REPLICATE, call).with_items(&[abi::Replica::default()])
+    }
+
     pub fn govern(process: &Process) -> Self {
         Self::new(abi::IOC_GOVERN, abi::Govern { pidfd: raw(process), ..Default::default() })
     }

@@ -4,6 +4,8 @@ pub mod area;
 pub mod call;
 pub mod cgroup;
 pub mod guest;
+#[allow(dead_code, reason = "only other suites have the monitor")]
+pub mod hardware;
 pub mod lab;
 pub mod moves;
 pub mod physical;

@@ -34,10 +34,14 @@ impl Process {
         self.pidfd.as_fd()
     }
 
+    pub fn file(&self, name: &str) -> String {
+        format!("/proc/{}/{name}", self.pid)
+    }
+
     /// A field of smaps, summed over the mappings that start in the area.
     pub fn pages(&self, area: &Area, field: &str) -> usize {
         let (mut inside, mut kib) = (false, 0);
-        for line in guest::read(&format!("/proc/{}/smaps", self.pid)).lines() {
+        for line in guest::read(&self.file("smaps")).lines() {
             let mut words = line.split_whitespace();
             let first = words.next().unwrap();
             if let Some((start, _)) = first.split_once('-') {

@@ -1,0 +1,99 @@
+//! The process's own tables show the accesses and writes that went through a replica, and no others.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::process::Command;
+
+use hugepaged_mmshim::abi::{SCAN_ACCESSED, SCAN_CLEAR};
+
+use super::UNLIMITED;
+use crate::memory::stay_on_cpu;
+use crate::support::REGION;
+use crate::support::area::Area;
+use crate::support::guest::{drain_lru_batches, wait_until};
+use crate::support::physical::frames_of;
+use crate::support::process::{Child, Process};
+use crate::tables::Tables;
+
+fn in_a_replicated_child(body: impl Fn(&Tables, &Process)) {
+    let lab = Tables::enter();
+    Child::spawn(|_| {
+        let me = Process::current();
+        lab.replicate(&me);
+        body(&lab, &me);
+    })
+    .join();
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn a_scan_counts_exactly_the_pages_that_any_cpu_used() {
+    in_a_replicated_child(|lab, me| {
+        let mut area = Area::full();
+        let accessed = |area: &Area| lab.scan_span(me, area.span(), SCAN_ACCESSED, 1)[0].accessed;
+        for cpu in lab.cpus() {
+            stay_on_cpu(cpu);
+            area.check_all();
+            lab.scan_span(me, area.span(), SCAN_CLEAR, 1);
+            lab.fill(me, UNLIMITED);
+            assert_eq!(accessed(&area), 0);
+            area.check(area.all().step_by(8));
+            assert_eq!(accessed(&area), 64);
+        }
+    });
+}
+
+/// Reclaim clears the bit as `page_idle` does.
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn a_page_in_use_is_accessed_again_after_a_clearing_without_a_flush() {
+    in_a_replicated_child(|lab, me| {
+        let path = "/sys/kernel/mm/page_idle/bitmap";
+        let bitmap = File::options().read(true).write(true).open(path).unwrap();
+        for mut area in [Area::full(), Area::full().collapsed()] {
+            drain_lru_batches();
+            let frame = frames_of(me, &area)[0];
+            let (offset, bit) = (frame / 64 * 8, 1u64 << (frame % 64));
+            let is_idle = || {
+                let mut word = [0; 8];
+                bitmap.read_exact_at(&mut word, offset).unwrap();
+                u64::from_ne_bytes(word) & bit != 0
+            };
+            for cpu in lab.cpus() {
+                stay_on_cpu(cpu);
+                area.check([0]);
+                bitmap.write_all_at(&bit.to_ne_bytes(), offset).unwrap();
+                assert!(is_idle());
+                // Another process runs here, so that the CPU's own TLB forgets.
+                Command::new("/bin/true").status().unwrap();
+                area.check([0]);
+                assert!(!is_idle());
+            }
+        }
+    });
+}
+
+/// After `MADV_FREE`, only the dirty bit keeps reclaim from dropping a page.
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn a_write_marks_the_page_dirty_and_a_read_does_not() {
+    in_a_replicated_child(|lab, me| {
+        let (written, only_read) = (0..REGION / 2, REGION / 2..REGION);
+        for cpu in lab.cpus() {
+            stay_on_cpu(cpu);
+            let mut area = Area::full();
+            drain_lru_batches();
+            area.advise(area.all(), libc::MADV_FREE);
+            area.check_all();
+            lab.fill(me, UNLIMITED);
+            area.write(written.clone());
+            wait_until("reclaim has seen every page", || {
+                drain_lru_batches();
+                area.advise(area.all(), libc::MADV_PAGEOUT);
+                me.pages(&area, "LazyFree") == 0
+            });
+            area.check(written.clone());
+            area.check_zeroes(only_read.clone());
+        }
+    });
+}
