@@ -107,4 +107,6 @@ pub enum Work {
     Tap(u64),
     /// Writes to one zero page after another, checks that the write has held, and zeroes it again.
     Scribble,
+    /// Takes all access to the first page away, gives it back and reads it, over and over.
+    Reprotect,
 }

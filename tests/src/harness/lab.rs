@@ -143,6 +143,12 @@ impl Cgroup {
         )
     }
 
+    /// Only in version 2.
+    pub fn page_tables(&self) -> Bytes {
+        let text = fs::read_to_string(self.folder.join("memory.stat")).unwrap();
+        Bytes(text.lines().find_map(|it| it.strip_prefix("pagetables ")).unwrap().parse().unwrap())
+    }
+
     /// As `/proc/kpagecgroup` names it.
     pub fn inode(&self) -> u64 {
         self.folder.metadata().unwrap().ino()

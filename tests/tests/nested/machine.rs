@@ -116,7 +116,8 @@ impl Machine {
         let listener = UnixListener::bind(folder.path().join("peer")).unwrap();
         let backend = if ram > LOW_RAM { "file,mem-path=/dev/zero,align=1G" } else { "ram" };
         let qemu = format!(
-            "-pidfile {path}/pid -monitor unix:{path}/monitor,server=on,wait=off \
+            "-name debug-threads=on -pidfile {path}/pid \
+             -monitor unix:{path}/monitor,server=on,wait=off \
              -object memory-backend-{backend},id=ram,size={size}M -machine memory-backend=ram \
              -chardev socket,id=peer,path={path}/peer -device virtserialport,chardev=peer,name=peer \
              -chardev socket,id=hugepaged,path={path}/guests,reconnect=1 \

@@ -4,6 +4,7 @@
 mod channel;
 mod machine;
 mod ram;
+mod replicas;
 mod second_level;
 mod tables;
 mod trade;

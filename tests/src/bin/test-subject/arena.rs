@@ -50,6 +50,11 @@ fn madvise(start: u64, length: usize, advice: i32) {
     assert_eq!(result, 0, "madvise {advice}: {}", std::io::Error::last_os_error());
 }
 
+fn protect_first_page(protection: i32) {
+    // SAFETY: no reference covers the page, and the caller gives access back before it is used.
+    assert_eq!(unsafe { libc::mprotect(pointer(ARENA_START), 4096, protection) }, 0);
+}
+
 pub fn advise(regions: Range<u64>, advice: i32) {
     madvise(address(regions.start, 0), length(&regions), advice);
 }
@@ -163,6 +168,13 @@ impl Arena {
             Work::Stream(regions) => {
                 let lines = self.position * READS..(self.position + 1) * READS;
                 lines.for_each(|line| _ = read(ARENA_START + line * 64 % (regions * REGION)));
+            }
+            Work::Reprotect => {
+                for _ in 0..100 {
+                    protect_first_page(libc::PROT_NONE);
+                    protect_first_page(libc::PROT_READ | libc::PROT_WRITE);
+                    black_box(read(ARENA_START));
+                }
             }
             Work::Scribble => {
                 let with_zeroes = self.filled.iter().filter(|(_, filled)| **filled < PAGES);

@@ -1,36 +1,22 @@
-//! The daemon on the patched kernel with several nodes, judged by each node's `PageTables` and by
-//! `numa_maps`. `tests/vm/suites` has the command.
+//! Page tables that follow a thin process.
 
 use std::fs;
 use std::process::Command;
 
-use hugepaged_abi::Bytes;
-use hugepaged_tests::harness::lab::{self, Setting, pin, run};
+use hugepaged_tests::harness::lab::{Setting, pin, run};
 use hugepaged_tests::harness::{Daemon, Launch, Memcached, Subject, eventually, give_it_time};
-use hugepaged_tests::order::{ARENA_START, Order};
+use hugepaged_tests::order::Order;
+
+use crate::{BALANCING, enter, pages_on, tables_on};
 
 /// One page in each makes as many tables, at little cost.
 const REGIONS: u64 = 2000;
-const BALANCING: &str = "/proc/sys/kernel/numa_balancing";
 const MIGRATED: &str = "migrated_page_tables_total";
-
-/// Confines the test, and so the daemon and whatever else it starts, to node 0. Then the tables on
-/// any other node are the subject's. Returns the last node.
-fn enter() -> (u64, Setting) {
-    lab::require();
-    pin(std::process::id().cast_signed(), 0);
-    let online = fs::read_to_string("/sys/devices/system/node/online").unwrap();
-    (online.trim().strip_prefix("0-").unwrap().parse().unwrap(), Setting::new(BALANCING, "0"))
-}
 
 fn kib_after(key: &str, path: &str) -> u64 {
     let text = fs::read_to_string(path).unwrap();
     let mut words = text.split_whitespace().skip_while(|word| *word != key);
     words.nth(1).unwrap().parse().unwrap()
-}
-
-fn tables_on(node: u64) -> u64 {
-    lab::node_meminfo(node, "PageTables").0 / 1024
 }
 
 /// Follows how much of a process's tables has come to a node.
@@ -60,14 +46,6 @@ impl Arrivals {
         );
         println!("{what}: {:.1}% of the tables are on node {}", self.percent(), self.node);
     }
-}
-
-/// The arena's pages on a node.
-fn pages_on(subject: &Subject, node: u64) -> u64 {
-    let maps = fs::read_to_string(format!("/proc/{}/numa_maps", subject.pid())).unwrap();
-    let arena = maps.lines().find(|line| line.starts_with(&format!("{ARENA_START:x} "))).unwrap();
-    let count = arena.split(' ').find_map(|word| word.strip_prefix(&format!("N{node}=")));
-    count.map_or(0, |count| count.parse().unwrap())
 }
 
 #[test]
@@ -175,58 +153,4 @@ fn a_wide_process_causes_no_ping_pong() {
         give_it_time();
     }
     assert_eq!((daemon.metric(MIGRATED), tables_on(node)), (0, before));
-}
-
-#[test]
-#[ignore = "needs the VM lab: ./dev test --kernel"]
-fn promotion_coalescing_and_the_reserve_keep_to_a_bound_node() {
-    let (node, _balancing) = enter();
-    let mut subject = Subject::under_numactl(&format!("--membind={node}"));
-    subject.order(Order::Reserve { regions: 64 });
-    subject.fill(0..16, 512);
-    subject.heat(0..8);
-    let daemon = Daemon::managing(&subject, "coalesce.enabled = true\npromotion.fault = '2MiB'");
-    daemon.wait_for_huge(&subject, 8);
-    assert!(eventually(|| subject.contiguity(0..16, 1).0 == 1), "{}", daemon.text("ps"));
-    let (zeroed_faults, mut top) = (lab::vmstat("thp_reserve_zeroed_alloc"), 16);
-    assert!(eventually(|| {
-        top += 1;
-        subject.order(Order::Touch { regions: top - 1..top, pages: 1 });
-        lab::vmstat("thp_reserve_zeroed_alloc") > zeroed_faults
-    }));
-    assert_eq!(Bytes::pages(pages_on(&subject, node)), Bytes::regions(top));
-    subject.verify();
-}
-
-#[test]
-#[ignore = "needs the VM lab: ./dev test --kernel"]
-fn interleaved_memory_stays_interleaved() {
-    let (node, _balancing) = enter();
-    let mut subject = Subject::under_numactl(&format!("--interleave=0,{node}")).with_hot_arena(16);
-    let daemon = Daemon::managing(&subject, "coalesce.enabled = true");
-    daemon.wait_for_huge(&subject, 16);
-    (0..3).for_each(|_| give_it_time());
-    assert_eq!([pages_on(&subject, 0), pages_on(&subject, node)], [8 * 512; 2]);
-    subject.verify();
-}
-
-#[test]
-#[ignore = "needs the VM lab: ./dev test --kernel"]
-fn a_wide_machine_gets_replicas_and_loses_them_when_it_becomes_thin() {
-    let (last, _balancing) = enter();
-    let mut subject = Subject::reserving(200);
-    subject.fill(0..200, 1);
-    subject.order(Order::RunWideGuest { regions: 200, cpus: vec![0, last] });
-    let trees =
-        || [0, last].map(|node| lab::node_meminfo(node, "SecPageTables") >= Bytes::pages(200u64));
-    let daemon = Daemon::managing(&subject, "page_tables.replicate = true");
-    let second_level = || daemon.row(subject.pid())["guest"]["second_level"].clone();
-    let has_roots = || second_level()["root_nodes"] == serde_json::json!([0, last]);
-    assert!(eventually(|| has_roots() && trees() == [true, true]), "{}", daemon.text("ps"));
-    assert!(daemon.text("ps").contains("100% local, replicated"));
-
-    pin(subject.pid(), last);
-    let has_left = || lab::node_meminfo(0, "SecPageTables") == Bytes::ZERO;
-    assert!(eventually(|| has_left() && trees()[1]), "{}", daemon.text("ps"));
-    subject.order(Order::VerifyData);
 }
