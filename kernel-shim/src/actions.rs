@@ -8,7 +8,9 @@ use hugepaged_abi::{
     RegionSample, ZeroCount,
 };
 
-use crate::backend::{Detail, Paging, Placing, needs_shim};
+use crate::backend::needs_shim;
+use crate::paging::{Paging, Placing};
+use crate::sampling::Detail;
 use crate::stock::remnant;
 use crate::{Backend, Cancel, Error, Result, Target};
 

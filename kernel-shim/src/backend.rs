@@ -6,108 +6,25 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use hugepaged_abi::{
-    Access, Barrier, CounterChoice, Footprint, Governance, Options, Placement, PromotionOrder,
-    REGIONS_PER_GIGABYTE, Refusal, Region, RegionSample, Reply, Request, SamplerChoice, Span,
-    Survey, WalkUnit,
+    Access, Barrier, CounterChoice, Footprint, Governance, Options, Region, RegionSample, Reply,
+    Request, SamplerChoice, Span, Survey, WalkUnit,
 };
 
 use crate::frames::{Frames, Reserving};
 use crate::guests::{Guests, Scrubbing, TablePool};
 use crate::host::Topology;
-use crate::layout::{Area, Layout, Mappings};
+use crate::layout::Layout;
 use crate::locate::{Locating, Moving};
+use crate::paging::{Governing, Paging, Placing};
 use crate::pmu::Pmu;
 use crate::rehome::rehome;
 use crate::replicas::Replicating;
+use crate::sampling::{Detail, Sampling, Scan};
 use crate::tables::Tables;
 use crate::{Error, Result, Target, shim, stock};
 
 /// How old a layout may be when it is acted on. The kernel checks the mapping again anyway.
 pub(crate) const LAYOUT_MAX_AGE: Duration = Duration::from_secs(1);
-
-pub(crate) struct Scan {
-    pub samples: Vec<RegionSample>,
-    /// Where to go on, if the spans were not finished.
-    pub resume: Option<Region>,
-}
-
-impl Scan {
-    /// Leaves a gigabyte that could be one page to the next slice, if this one cuts it short.
-    fn keep_gigabytes_whole(&mut self) {
-        if let Some(index @ 1..) = self.samples.iter().rposition(|sample| sample.heads_gigabyte)
-            && let head = self.samples[index].region
-            && self.resume.is_some_and(|next| next < head.plus(REGIONS_PER_GIGABYTE))
-        {
-            self.samples.truncate(index);
-            self.resume = Some(head);
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Detail {
-    /// Accessed bits too, where they cost nothing more.
-    Residency,
-    Access,
-}
-
-pub(crate) trait Sampling: Send + Sync {
-    fn name(&self) -> &'static str;
-
-    fn mappings(&self, target: &Target) -> Result<Mappings>;
-
-    /// Reports about `limit` occupied regions of the spans, which are in address order.
-    fn scan(
-        &self,
-        target: &Target,
-        layout: &Layout,
-        spans: &[Span],
-        limit: usize,
-        detail: Detail,
-    ) -> Result<Scan>;
-
-    /// Whether accessed bits in this area show all accesses, and can be cleared.
-    fn sees_accesses(&self, layout: &Layout, area: &Area) -> bool;
-
-    /// Returns false if the kernel refuses this region.
-    fn clear_accessed(&self, target: &Target, region: Region) -> Result<bool>;
-
-    /// Whether clearing makes pages look unused to reclaim.
-    fn clearing_deactivates(&self) -> bool {
-        false
-    }
-}
-
-/// On success, actions give the pages that they filled or freed, if the kernel tells.
-pub(crate) trait Paging: Send + Sync {
-    fn promote(
-        &self,
-        target: &Target,
-        order: PromotionOrder,
-    ) -> Result<Result<Option<u16>, Refusal>>;
-
-    fn demote(&self, target: &Target, region: Region) -> Result<Result<Option<u16>, Refusal>>;
-
-    /// The region is a private huge page.
-    fn count_zeroes(&self, target: &Target, region: Region) -> Result<Result<u16, Refusal>>;
-}
-
-/// Huge pages at chosen frames, and the 1 GiB pages that are made of them.
-pub(crate) trait Placing: Send + Sync {
-    fn place(&self, target: &Target, placement: Placement) -> Result<Result<(), Refusal>>;
-
-    /// As `place`, in one batch. Each result is the pages that our host moved.
-    fn trade(&self, target: &Target, placements: &[Placement])
-    -> Result<Vec<Result<u16, Refusal>>>;
-
-    fn attach(&self, target: &Target, head: Region) -> Result<Result<(), Refusal>>;
-
-    fn detach(&self, target: &Target, head: Region) -> Result<Result<(), Refusal>>;
-}
-
-pub(crate) trait Governing: Send + Sync {
-    fn govern(&self, target: &Target, governance: Governance) -> Result<()>;
-}
 
 /// The result of one probe.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -372,27 +289,5 @@ impl Backend {
             }
         }
         Ok(cleared)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_slice_ends_before_a_gigabyte_that_it_would_cut() {
-        for (end, expected) in [(700, 512), (1024, 1024)] {
-            let sample = |number: u64| RegionSample {
-                heads_gigabyte: number == 512,
-                ..RegionSample::private(Region(number), 1, Access::NotRead)
-            };
-            let mut scan =
-                Scan { samples: (1..end).map(sample).collect(), resume: Some(Region(end)) };
-            scan.keep_gigabytes_whole();
-            assert_eq!(
-                (scan.samples.len() as u64 + 1, scan.resume),
-                (expected, Some(Region(expected)))
-            );
-        }
     }
 }

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use hugepaged_abi::{Access, Measurement, ProbeSample, Region};
 
-use crate::backend::{Detail, LAYOUT_MAX_AGE};
+use crate::backend::LAYOUT_MAX_AGE;
+use crate::sampling::Detail;
 use crate::{Backend, Cancel, Result, Target};
 
 /// Regions are probed a few at a time, so that clearing them takes only a part of the window.

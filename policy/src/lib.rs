@@ -28,6 +28,7 @@ mod rebalance;
 mod recovery;
 mod regions;
 mod replicas;
+mod replies;
 mod report;
 mod sampling;
 mod settings;

@@ -16,9 +16,10 @@ use hugepaged_abi::{
 use hugepaged_mmshim::Device;
 use hugepaged_mmshim::abi::{self, Status};
 
-use crate::backend::{Detail, Governing, Paging, Placing, Sampling, Scan};
 use crate::host::Topology;
 use crate::layout::{Area, Layout, Mappings, smaps};
+use crate::paging::{Governing, Paging, Placing};
+use crate::sampling::{Detail, Sampling, Scan};
 use crate::stock::Locator;
 use crate::{Backend, Capability, Error, Result, Target};
 

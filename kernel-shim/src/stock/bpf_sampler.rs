@@ -7,9 +7,9 @@ use hugepaged_abi::{Access, Region, RegionSample, Span, VirtAddr};
 
 use super::bpf::{Reader, RegionReport};
 use super::{madvise, residency};
-use crate::backend::{Detail, Sampling, Scan};
 use crate::frame_flags::FrameFlags;
 use crate::layout::{Area, Layout, Mapping, Mappings, smaps};
+use crate::sampling::{Detail, Sampling, Scan};
 use crate::scratch::Scratch;
 use crate::{Error, Result, Target};
 

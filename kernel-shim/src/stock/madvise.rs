@@ -4,8 +4,8 @@ use hugepaged_abi::{Bytes, PromotionOrder, Refusal, Region};
 use nix::errno::Errno;
 
 use super::zeroes;
-use crate::backend::Paging;
 use crate::error::read_text;
+use crate::paging::Paging;
 use crate::scratch::Scratch;
 use crate::sys::{self, Advice};
 use crate::{Error, Result, Target};

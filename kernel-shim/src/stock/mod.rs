@@ -18,8 +18,9 @@ use madvise::Madvise;
 use page_idle::PageIdle;
 use pagemap_sampler::PagemapSampler;
 
-use crate::backend::{Paging, Sampling};
 use crate::host::Topology;
+use crate::paging::Paging;
+use crate::sampling::Sampling;
 use crate::{Backend, Capability, Result, SamplerChoice, Target};
 
 pub(crate) fn probe(choice: SamplerChoice) -> Result<Backend> {

@@ -4,10 +4,10 @@ use hugepaged_abi::{Access, Region, RegionSample, Span};
 
 use super::page_idle::PageIdle;
 use super::residency;
-use crate::backend::{Detail, Sampling, Scan};
 use crate::frame_flags::FrameFlags;
 use crate::layout::{Area, Layout, Mappings, smaps};
 use crate::pagemap::NextOccupied;
+use crate::sampling::{Detail, Sampling, Scan};
 use crate::{Result, Target};
 
 /// Regions read in one scan, occupied or not: about 50 ms.
