@@ -132,8 +132,10 @@ impl Builder {
                 TABLES.iter().find(|(table, _)| *table == name.get_ref()).map(|(_, keys)| *keys);
             match (name.get_ref().as_ref(), value.get_ref(), keys) {
                 ("version", version, _) if plain(version) == FORMAT_VERSION.into() => {}
-                ("version", ..) => {
-                    let cause = format!("this release reads only `version = {FORMAT_VERSION}`");
+                ("version", version, _) => {
+                    let hint = if version.is_str() { ", without quotes" } else { "" };
+                    let cause =
+                        format!("this release reads only `version = {FORMAT_VERSION}`{hint}");
                     return Err(document.refuse(&name.span(), cause));
                 }
                 ("rule", DeValue::Array(rules), _) => {

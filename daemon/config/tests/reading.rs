@@ -134,6 +134,7 @@ fn refusals_name_the_line_and_the_cause() {
         (b"[[rule]]\ncomm = 'a'\nweight = 0", 3, "from 1 to"),
         (b"[overhead]\nwalk_events = ['dtlb']", 2, "raw event"),
         (b"version = 2", 1, "version = 1"),
+        (b"version = '1'", 1, "without quotes"),
         (b"\n# caf\xe9", 2, "UTF-8"),
     ];
     for &(text, line, cause) in cases {
