@@ -78,7 +78,7 @@ impl Deed {
                 ..on_region(process, Action::Demote, Cause::Bloat, region, bytes)
             },
             Notice::Moved { process, result } => {
-                let moved = Bytes::pages(result.moved + result.exchanged);
+                let moved = Bytes::pages(result.placed());
                 let stayed = [
                     (result.pinned, "pinned"),
                     (result.unmovable, "unmovable"),

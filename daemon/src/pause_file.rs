@@ -3,12 +3,12 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
-use std::thread;
 
 use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
+
+use crate::aside::Aside;
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -26,25 +26,15 @@ struct Contents {
     pause: SavedPause,
 }
 
-type Job = (SavedPause, oneshot::Sender<anyhow::Result<()>>);
-
-/// Writes on a thread of its own, in order, so that a slow disk holds up nothing.
+/// Writes aside, in order, so that a slow disk holds up nothing.
 pub struct PauseFile {
     path: PathBuf,
-    jobs: mpsc::Sender<Job>,
+    writer: Aside,
 }
 
 impl PauseFile {
-    pub fn open(state_dir: &Path) -> Self {
-        let path = state_dir.join("pause.json");
-        let (jobs, queue) = mpsc::channel::<Job>();
-        let file = path.clone();
-        thread::spawn(move || {
-            for (pause, done) in queue {
-                let _ = done.send(write(&file, pause).with_context(|| file.display().to_string()));
-            }
-        });
-        Self { path, jobs }
+    pub fn open(state_dir: &Path, writer: Aside) -> Self {
+        Self { path: state_dir.join("pause.json"), writer }
     }
 
     pub fn load(&self) -> anyhow::Result<SavedPause> {
@@ -62,7 +52,10 @@ impl PauseFile {
 
     pub fn save(&self, pause: SavedPause) -> oneshot::Receiver<anyhow::Result<()>> {
         let (done, result) = oneshot::channel();
-        let _ = self.jobs.send((pause, done));
+        let path = self.path.clone();
+        self.writer.run(move || {
+            let _ = done.send(write(&path, pause).with_context(|| path.display().to_string()));
+        });
         result
     }
 }
@@ -83,7 +76,7 @@ mod tests {
     #[test]
     fn version_1_opens_and_a_later_one_is_refused() {
         let folder = tempfile::tempdir().unwrap();
-        let file = PauseFile::open(folder.path());
+        let file = PauseFile::open(folder.path(), Aside::start().unwrap());
         fs::write(&file.path, r#"{"version":1,"paused":true,"until":1800000000.5}"#).unwrap();
         assert_eq!(file.load().unwrap(), SavedPause { paused: true, until: Some(1_800_000_000.5) });
         fs::write(&file.path, r#"{"version":2,"paused":false}"#).unwrap();

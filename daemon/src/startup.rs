@@ -111,7 +111,9 @@ pub fn run(args: &Args) -> anyhow::Result<i32> {
         claims,
         systemd: Systemd { enabled: supervisor.is_none() },
         supervisor,
-        pause_file: state_dir.as_deref().map(PauseFile::open),
+        pause_file: state_dir
+            .map(|dir| start_aside().map(|it| PauseFile::open(&dir, it)))
+            .transpose()?,
         recorder: recording.map(|(file, writer)| record(writer, file, args.record_max_size)),
     });
     drop(entered);

@@ -90,24 +90,28 @@ impl Daemon {
 
         let config = &self.config;
         let mut keys = config.keys_without_effect();
-        if config.settings.promotion.fault != FaultChoice::Auto && !self.backend.can_govern() {
-            keys.push("promotion.fault without the patched kernel");
-        }
-        if config.settings.gigantic.enabled && !self.backend.has_gigantic_pages() {
-            keys.push("gigantic.enabled without the patched kernel and a CPU with 1 GiB pages");
-        }
-        if config.settings.coalesce.enabled && !self.backend.can_move() {
-            keys.push("coalesce.enabled without the patched kernel");
-        }
-        if config.replicates_tables() && !self.backend.can_replicate() {
-            keys.push(if self.backend.has_guest_calls() {
-                "page_tables.replicate outside virtual machines, with this kernel's older patch"
-            } else {
-                "page_tables.replicate without the patched kernel"
-            });
-        }
         let (settings, backend) = (&config.settings, &self.backend);
-        let for_guests = [
+        let needs = [
+            (
+                settings.promotion.fault != FaultChoice::Auto && !backend.can_govern(),
+                "promotion.fault without the patched kernel",
+            ),
+            (
+                settings.gigantic.enabled && !backend.has_gigantic_pages(),
+                "gigantic.enabled without the patched kernel and a CPU with 1 GiB pages",
+            ),
+            (
+                settings.coalesce.enabled && !backend.can_move(),
+                "coalesce.enabled without the patched kernel",
+            ),
+            (
+                config.replicates_tables() && !backend.can_replicate(),
+                if backend.has_guest_calls() {
+                    "page_tables.replicate outside virtual machines, with this kernel's older patch"
+                } else {
+                    "page_tables.replicate without the patched kernel"
+                },
+            ),
             (
                 config.pools_tables() && !backend.can_pool_tables(),
                 "page_tables.pool without the patched kernel",
@@ -129,7 +133,7 @@ impl Daemon {
                 "hypervisor.vcpu_groups in a guest that is shown several nodes",
             ),
         ];
-        keys.extend(for_guests.into_iter().filter_map(|(is_void, key)| is_void.then_some(key)));
+        keys.extend(needs.into_iter().filter_map(|(is_void, key)| is_void.then_some(key)));
         let message = format!("this release does not act on {}", keys.join(", "));
         self.health.set(Trouble::KeysWithoutEffect, (!keys.is_empty()).then_some(message));
         let message =

@@ -227,8 +227,7 @@ impl Metrics {
         for (outcome, pages) in outcomes {
             self.coalesced.with_label_values(&[outcome]).inc_by(pages.into());
         }
-        let copied = result.moved + 2 * result.exchanged + result.evicted;
-        self.count_move(Cause::Coalescing.name(), Bytes::pages(copied));
+        self.count_move(Cause::Coalescing.name(), Bytes::pages(result.copied()));
     }
 
     pub fn count_guest_refusal(&self, refusal: GuestRefusal) {

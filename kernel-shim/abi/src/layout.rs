@@ -129,6 +129,17 @@ pub struct MoveResult {
     pub occupied: u16,
 }
 
+impl MoveResult {
+    pub fn placed(&self) -> u16 {
+        self.moved + self.exchanged
+    }
+
+    /// An exchange copies both ways.
+    pub fn copied(&self) -> u16 {
+        self.moved + 2 * self.exchanged + self.evicted
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

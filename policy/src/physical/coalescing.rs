@@ -117,12 +117,12 @@ impl Coalescer {
         let Some(progress) = self.progress.get_mut(&id) else { return };
         for result in results {
             process.locator.misplaced.remove(&result.region);
-            let placed = result.moved + result.exchanged;
+            let placed = result.placed();
             progress.placed += u64::from(placed);
             progress.occupied += u64::from(result.occupied);
             progress.busy += u64::from(result.busy + result.pinned);
             // A refusal costs time too, so each region counts for something.
-            let copied = (placed + result.exchanged + result.evicted).max(16);
+            let copied = result.copied().max(16);
             conditions.coalescing_rate.spend(Bytes::pages(copied), now);
             if let Some(anchor) = process.locator.anchor_of(result.region).filter(|_| placed > 0) {
                 process
