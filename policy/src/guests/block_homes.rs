@@ -79,5 +79,7 @@ impl BlockHomes {
 }
 
 fn may_move(process: &Process, conditions: &Conditions) -> bool {
-    conditions.leave_for_tables(process).migrate && !process.is_building
+    conditions.leave_for_tables(process).migrate
+        && !process.is_building
+        && conditions.has_room_for_replicas(process, true)
 }

@@ -52,6 +52,10 @@ impl TransferTimer {
     }
 
     pub fn take(&mut self, reply: FrameReply, took: Duration, context: &mut Context<'_>) {
+        // A reload may have come first.
+        if context.conditions.group_source() != GroupSource::Measure {
+            return;
+        }
         let (now, groups) = (context.conditions.now, &mut context.conditions.groups);
         match (reply, &mut self.round) {
             (FrameReply::Cpus(cpus), _) => {

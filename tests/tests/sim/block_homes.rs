@@ -89,6 +89,17 @@ fn a_dry_run_and_the_switch_move_nothing_and_an_observed_guest_is_not_answered()
 }
 
 #[test]
+fn blocks_wait_while_memory_is_short() {
+    let (mut sim, id) = usual();
+    for (host_memory, expected) in [(sim.resident(id), vec![]), (Bytes::gib(8), vec![(1, 1)])] {
+        sim.kernel.host_memory = host_memory;
+        sim.run(1.0);
+        ask(&mut sim, id, &[(1, 1)], 10);
+        assert_eq!(off_node_0(&sim, id), expected);
+    }
+}
+
+#[test]
 fn the_tables_of_the_machines_own_process_are_not_replicated() {
     let (sim, id) = host(Settings::default(), crate::replicas::opted_in());
     assert_eq!(crate::replicas::state(&sim, id), Some(ReplicaState::VirtualMachine));

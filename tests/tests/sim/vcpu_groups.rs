@@ -6,6 +6,7 @@ use hugepaged_abi::{Cpu, Node, ProcessId, ReplicaLayout};
 use hugepaged_policy::{
     Event, GroupSource, Pause, ProcessSettings, ReplicaChange, ReplicaState, Settings,
 };
+use hugepaged_recording::{Ending, replay};
 use hugepaged_tests::sim::{Sim, SimRegion};
 
 use crate::replicas::{changes, layout, opted_in, replication, shim, state, tables};
@@ -104,5 +105,33 @@ fn timing_192_vcpus_takes_a_hundredth_of_a_core_and_none_unless_replicas_are_wan
             sim.kernel.hypervisor.time_spent_timing.is_zero()
                 && sim.engine.vcpu_groups().is_empty()
         );
+    }
+}
+
+#[test]
+fn times_that_arrive_after_a_reload_has_ended_measuring_make_no_groups() {
+    let (mut sim, _) = guest(GroupSource::Measure, &[0, 1, 0, 1], opted_in());
+    let so_far = sim.kernel.hypervisor.time_spent_timing;
+    while sim.kernel.hypervisor.time_spent_timing == so_far {
+        sim.run(0.001);
+    }
+    sim.send(Event::Configured { settings: Settings::default(), processes: Vec::new() });
+    sim.run(60.0);
+    assert_eq!(sim.engine.vcpu_groups(), []);
+}
+
+#[test]
+fn a_recording_of_either_way_replays_to_the_same_requests() {
+    for source in ["ask-host", "measure"] {
+        let mut sim = Sim::recorded(&format!(
+            "defaults.mode = 'manage'\npage_tables.replicate = true\nhypervisor.vcpu_groups = '{source}'"
+        ));
+        sim.send(Event::Host(shim(false)));
+        let id = sim.spawn([SimRegion::COLD; 100]);
+        replication(&mut sim, id).running_on = vec![Cpu(0), Cpu(1)];
+        schedule(&mut sim, &[0, 1, 0, 1]);
+        assert_eq!(changes(&sim), [ReplicaChange::Made]);
+        let comparison = replay(&sim.tape.unwrap().file(), None).unwrap();
+        assert_eq!((comparison.guesses, comparison.end), (None, Ok(Ending::AsAsked)));
     }
 }
