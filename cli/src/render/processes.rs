@@ -38,7 +38,7 @@ fn replicas(replicas: &Replicas) -> String {
 
 fn replica_line(process: &Process) -> Option<String> {
     let Replicas { state, meaning, .. } = process.replicas.as_ref()?;
-    Some(format!("Replicas of the page tables of {}: {state} ({meaning})\n", process.pid))
+    Some(format!("Replicas of the page tables of {}: {state}: {meaning}\n", process.pid))
 }
 
 fn process_table(processes: &[Process]) -> String {

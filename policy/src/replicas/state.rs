@@ -30,7 +30,7 @@ states! {
     Replicated "replicated" "it is wide, so its threads walk page tables on their own nodes"
     Waiting "waiting" "it is about to get replicas"
     Off "off" "the config no longer asks for replicas"
-    Unavailable "unavailable" "unavailable: this needs a patched kernel that can replicate"
+    Unavailable "unavailable" "this needs a patched kernel that can replicate"
     Unmanaged "unmanaged" "it is not managed"
     RealTime "real-time" "it has a real-time thread, and replicas cause faults"
     VirtualMachine "virtual-machine" "its vCPUs walk second-level tables, which are replicated instead"

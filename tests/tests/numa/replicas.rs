@@ -95,7 +95,7 @@ fn a_wide_process_has_replicas_within_its_limit_while_the_daemon_lives_and_a_thi
     assert_eq!(daemon.row(pids[1])["replicas"]["nodes"], json!([0, last]));
     assert_eq!(daemon.metric(r#"replica_processes{rule="",state="replicated"}"#), 1);
     assert!(daemon.text("status").contains("for 1 of the processes"));
-    assert!(daemon.text(&format!("explain --pid {}", pids[0])).contains("thin (it does not span"));
+    assert!(daemon.text(&format!("explain --pid {}", pids[0])).contains("thin: it does not span"));
     assert_eq!(thin.all_replicas(), Bytes::ZERO);
     wide.subject.order(Order::VerifyData);
     daemon.signal(Signal::SIGKILL);
