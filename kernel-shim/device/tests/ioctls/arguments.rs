@@ -28,6 +28,7 @@ fn info_describes_version_one() {
     let all = abi::CAP_SCAN | abi::CAP_PROMOTE | abi::CAP_DEMOTE | abi::CAP_FRAMES;
     let all = all | abi::CAP_GOVERN | abi::CAP_RESERVE | abi::CAP_GIGANTIC | abi::CAP_MOVE;
     let all = all | abi::CAP_TABLES | abi::CAP_TABLE_POOL | abi::CAP_GUESTS | abi::CAP_SCRUB;
+    let all = all | abi::CAP_REPLICATE;
     assert_eq!((info.abi_version, info.max_items, info.capabilities), (1, MAX_ITEMS, all));
 }
 
@@ -156,6 +157,7 @@ fn unknown_flags_and_reserved_fields_are_refused() {
             abi::IOC_PROMOTE => abi::PROMOTE_NO_RECLAIM,
             abi::IOC_PLACE => abi::PROMOTE_NO_RECLAIM | abi::PLACE_CLAIM | abi::PLACE_TRADE,
             abi::IOC_MIGRATE_TABLES => abi::MIGRATE_TO_POOL,
+            abi::IOC_RESIZE_POOL => abi::POOL_GROUPS,
             abi::IOC_MOVE => ANY_MEANS,
             abi::IOC_EVACUATE => abi::EVACUATE_DROP_CLEAN | abi::EVACUATE_TRADE,
             abi::IOC_GOVERN => abi::GOVERN_NO_KHUGEPAGED | abi::GOVERN_POOL_TABLES | fault_flags,

@@ -59,7 +59,7 @@ fn call_once(rng: &mut Rng, device: &File, process: &Process, start: u64, tally:
         Err(errno) => {
             let expected = match errno {
                 Errno::ESRCH => true,
-                Errno::EBUSY => primitive.name == "govern",
+                Errno::EBUSY => ["govern", "replicate"].contains(&primitive.name),
                 Errno::EINVAL | Errno::E2BIG | Errno::EFAULT | Errno::EBADF | Errno::ENOTTY => {
                     mangled
                 }

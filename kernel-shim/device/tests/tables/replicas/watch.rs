@@ -93,7 +93,8 @@ fn view_by_futexes(addr: u64, guess: u32) -> View {
     let written = futex(addr, libc::FUTEX_WAKE_OP, 0, 0, add_nothing);
     let value = match futex(addr, libc::FUTEX_WAIT, guess, timeout, 0) {
         Err(Errno::EFAULT) if written.is_err() => return View::Nothing,
-        Err(Errno::ETIMEDOUT) => guess,
+        // Another watcher's write wakes a waiter.
+        Ok(_) | Err(Errno::ETIMEDOUT) => guess,
         _ => !guess,
     };
     if written.is_ok() { View::Writable(value) } else { View::ReadOnly(value) }
