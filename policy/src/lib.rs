@@ -16,6 +16,7 @@ mod headroom;
 mod job;
 mod ledger;
 mod locator;
+mod named_states;
 mod outcomes;
 mod overhead;
 mod physical;

@@ -2,33 +2,10 @@
 
 use hugepaged_abi::Barrier;
 
-macro_rules! states {
-    ($($variant:ident $name:literal $meaning:literal)*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum State {
-            $(#[doc = $meaning] $variant,)*
-        }
+use crate::named_states::named_states;
 
-        impl State {
-            pub const ALL: &[Self] = &[$(Self::$variant,)*];
-
-            /// Part of the public interface.
-            pub const fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $name,)*
-                }
-            }
-
-            pub const fn meaning(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $meaning,)*
-                }
-            }
-        }
-    };
-}
-
-states! {
+named_states! {
+    State:
     Huge "huge" "on huge pages"
     Waiting "waiting" "queued for promotion"
     WouldPromote "would-promote" "would be huge by now, but this is a dry run"

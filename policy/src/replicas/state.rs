@@ -2,31 +2,10 @@
 
 use hugepaged_abi::ReplicaRefusal;
 
-macro_rules! states {
-    ($($variant:ident $name:literal $meaning:literal)*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum ReplicaState {
-            $($variant,)*
-        }
+use crate::named_states::named_states;
 
-        impl ReplicaState {
-            /// Part of the public interface.
-            pub const fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $name,)*
-                }
-            }
-
-            pub const fn meaning(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $meaning,)*
-                }
-            }
-        }
-    };
-}
-
-states! {
+named_states! {
+    ReplicaState:
     Replicated "replicated" "it is wide, so its threads walk page tables on their own nodes"
     Waiting "waiting" "it is about to get replicas"
     Off "off" "the config no longer asks for replicas"
