@@ -257,8 +257,6 @@ fn run_a_guest(go_on: &mut dyn FnMut() -> bool) {
 #[test]
 #[ignore = "needs the patched kernel: ./dev test --kernel"]
 fn no_write_of_a_kvm_guest_is_lost() {
-    // The first guest since boot adds to PageTables for good.
-    Child::spawn(|_| run_a_guest(&mut || false)).join();
     race(30, &[(run_a_guest, 20)]);
 }
 
@@ -330,7 +328,6 @@ fn no_write_is_lost_under_faults_forks_splits_and_direct_io() {
 #[ignore = "needs the patched kernel: ./dev test --kernel"]
 fn no_write_is_lost_while_replicas_come_and_go() {
     let before = vmstat("table_replica_fault");
-    Child::spawn(|_| run_a_guest(&mut || false)).join();
     race_with_replicas(12, &[(rewrite_freed_pages, 5), (run_a_guest, 5)]);
     race_with_replicas(12, &WORKERS);
     assert!(vmstat("table_replica_fault") > before);

@@ -7,6 +7,7 @@ use hugepaged_mmshim::abi::{self, Migration, Status, Table};
 
 use crate::memory::await_grace_period;
 use crate::rig::Rig;
+use crate::support::cgroup::Cgroup;
 use crate::support::guest::{nodes, read, wait_until, write};
 use crate::support::process::Process;
 
@@ -42,7 +43,9 @@ impl Tables {
     pub fn enter() -> Self {
         let far = nodes().into_iter().max().unwrap();
         assert!(far > 0, "the guest needs two nodes");
-        Self { rig: Rig::enter(), nr_nodes: far.unsigned_abs() + 1, far }
+        let rig = Rig::enter();
+        map_a_per_cpu_chunk();
+        Self { rig, nr_nodes: far.unsigned_abs() + 1, far }
     }
 
     pub fn walk(
@@ -155,6 +158,16 @@ impl Deref for Tables {
 
     fn deref(&self) -> &Rig {
         &self.rig
+    }
+}
+
+/// The kernel's first one adds a PMD table for each node to `PageTables`, for good. Any fork or KVM
+/// guest can set that off, and later chunks lie under the same tables.
+fn map_a_per_cpu_chunk() {
+    let mut cgroups = Vec::new();
+    while !read("/proc/vmallocinfo").contains("pcpu_get_vm_areas") {
+        assert!(cgroups.len() < 1000, "cgroups take no per-CPU memory");
+        cgroups.push(Cgroup::named(&format!("mmshim-per-cpu-{}", cgroups.len())));
     }
 }
 
