@@ -138,7 +138,7 @@ fn accesses_are_counted_page_by_page() {
     with_each_backend(3, |bench, subject| {
         subject.fill(0..2, 512);
         subject.fill(2..3, 200);
-        // So few pages fit in the TLB, where an access sets no bit. Stock samplers flush none, but a fork does.
+        // So few pages fit in the TLB, where an access sets no bit. A fork flushes it, and page_idle does not.
         subject.order(Order::Fork);
         subject.order(Order::EndFork);
         let regions: Vec<_> = (0..3).map(Subject::region).collect();
