@@ -202,10 +202,10 @@ impl Backend {
     }
 
     fn split_remnant(&self, target: &Target, region: Region) -> Result<Outcome> {
-        let is_plain = |sample: &RegionSample| {
-            sample.shared == 0 && !sample.locked && sample.barrier != Some(Barrier::Userfaultfd)
-        };
+        let is_plain =
+            |sample: &RegionSample| !sample.locked && sample.barrier != Some(Barrier::Userfaultfd);
         match self.look(target, region)?.filter(is_plain) {
+            Some(RegionSample { shared: 1.., .. }) => Ok(Err(Refusal::Shared)),
             Some(before) if remnant::split(target, region)? => {
                 let after = self.look(target, region)?.map_or(0, |sample| sample.resident);
                 Ok(Ok(before.resident.saturating_sub(after)))

@@ -134,7 +134,9 @@ pub(crate) fn split_bloated(
         if wanted == Bytes::ZERO || !conditions.may_demote(process) {
             break;
         }
-        process.regions.update_region(count.region, &criteria, |record| record.inspected = true);
+        // A survey may have found a remnant there since the search was ordered.
+        let note_search = |record: &mut Record| record.inspected |= record.huge;
+        process.regions.update_region(count.region, &criteria, note_search);
         let Some(bytes) = bloat_of(count, conditions) else { continue };
         wanted = wanted.saturating_sub(bytes);
         if conditions.settings.dry_run {

@@ -266,7 +266,8 @@ impl Record {
     pub fn conclude_demotion(&mut self, outcome: Result<u16, Refusal>, cause: Cause, now: Time) {
         self.chosen = false;
         if !self.huge {
-            self.inspected = outcome != Err(Refusal::Cancelled);
+            self.shared |= outcome == Err(Refusal::Shared);
+            self.inspected = !matches!(outcome, Err(Refusal::Cancelled | Refusal::Shared));
             return self.set_pages(false, self.resident.saturating_sub(outcome.unwrap_or(0)), now);
         }
         let freed = match outcome {
@@ -367,9 +368,10 @@ impl Record {
         }
     }
 
-    /// A huge page whose owner released a part of it keeps its zeroes until it is split.
+    /// A huge page whose owner released a part of it keeps its zeroes until it is split, which
+    /// must wait while it is shared.
     pub fn may_hold_remnant(&self) -> bool {
-        !self.huge && !self.inspected && !self.chosen && self.resident > 0
+        !(self.huge || self.inspected || self.chosen || self.shared) && self.resident > 0
     }
 
     pub fn is_queued(&self) -> bool {

@@ -31,6 +31,8 @@ pub struct SimRegion {
     /// They are touched in address order, not at random.
     pub is_swept: bool,
     pub huge: bool,
+    /// What is left of a huge page after a part was released. It keeps its zeroes until it is split.
+    pub remnant: bool,
     pub shared: bool,
     pub pinned: bool,
     /// Where it has been placed, if anywhere.
@@ -57,6 +59,7 @@ impl SimRegion {
             hot_pages,
             touch_rate: 60.0,
             huge: false,
+            remnant: false,
             shared: false,
             pinned: false,
             block: None,
@@ -249,15 +252,15 @@ impl SimProcess {
 
     fn demote(&mut self, region: Region, frees: bool, now: Time) -> Result<u16, Refusal> {
         match self.regions[index(region)] {
-            SimRegion { huge: false, .. } => Err(Refusal::NotHuge),
+            SimRegion { huge: false, remnant: false, .. } => Err(Refusal::NotHuge),
             SimRegion { shared: true, .. } => Err(Refusal::Shared),
             SimRegion { pinned: true, .. } => Err(Refusal::Pinned),
-            SimRegion { data, .. } => {
-                let resident = if frees { data } else { PAGES_PER_REGION };
+            SimRegion { data, resident, .. } => {
+                let kept = if frees { data } else { resident };
                 self.change(index(region), now, |region| {
-                    (region.huge, region.resident) = (false, resident)
+                    (region.huge, region.remnant, region.resident) = (false, false, kept)
                 });
-                Ok(PAGES_PER_REGION - resident)
+                Ok(resident - kept)
             }
         }
     }
@@ -395,7 +398,10 @@ impl Kernel {
                 self.pages_searched += regions.len();
                 let count = |&region| ZeroCount {
                     region,
-                    pages: Ok(PAGES_PER_REGION - process.regions[index(region)].data),
+                    pages: match process.regions[index(region)] {
+                        SimRegion { huge: false, .. } => Err(Refusal::NotHuge),
+                        SimRegion { data, .. } => Ok(PAGES_PER_REGION - data),
+                    },
                 };
                 (regions.len(), CLEAR_COST, Reply::Zeroes(regions.iter().map(count).collect()))
             }

@@ -87,6 +87,24 @@ fn zeroes_are_freed_also_from_a_huge_page_that_was_partly_released() {
 }
 
 #[test]
+fn what_is_left_of_a_huge_page_is_split_once_no_fork_shares_it() {
+    needs_real_kernel!();
+    let mut subject = Subject::bloated(8, 32);
+    let daemon = Daemon::managing(&subject, "");
+    daemon.wait_for_state(subject.pid(), "huge", Bytes::regions(8u64));
+    subject.order(Order::Purge { regions: 0..8, keep: 256 });
+    subject.order(Order::Fork);
+    daemon.reload(PRESSURE);
+    if !is_refused_as_vain(&daemon, subject.pid()) {
+        give_it_time();
+        assert!(subject.anonymous() >= Bytes::mib(8));
+        subject.order(Order::EndFork);
+        assert!(eventually(|| subject.anonymous() < Bytes::mib(2)), "{}", subject.anonymous());
+    }
+    subject.verify();
+}
+
+#[test]
 fn no_write_is_lost_while_its_page_is_split() {
     needs_real_kernel!();
     let mut subject = Subject::bloated(32, 32);

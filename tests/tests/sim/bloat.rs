@@ -105,3 +105,42 @@ fn nothing_is_split_in_vain() {
         assert!(sim.actions(Action::Demote).len() <= if is_known { 0 } else { 7 * 32 });
     }
 }
+
+fn release_half(region: &mut SimRegion) {
+    (region.huge, region.remnant, region.resident) = (false, true, 256);
+}
+
+/// A search that is ordered during a survey answers after it, about a page that is no longer huge.
+#[test]
+fn remnants_are_split_also_when_pressure_starts_during_the_survey_that_finds_them() {
+    let mut sim = Sim::new(Settings::default());
+    let id = sim.spawn([SimRegion::bloated(32); 8]);
+    sim.run(10.0);
+    sim.change(id, 0..8, release_half);
+    sim.kernel.processes.get_mut(&id).unwrap().hangs = true;
+    sim.send(Event::Resized(id));
+    sim.run(1.0);
+    sim.kernel.processes.get_mut(&id).unwrap().hangs = false;
+    sim.kernel.host_stall = Share::percent(20);
+    sim.run(3700.0);
+    assert_eq!(sim.resident(id), Bytes::mib(1));
+}
+
+#[test]
+fn remnants_that_a_fork_shares_are_split_once_it_has_ended() {
+    for is_seen_first in [true, false] {
+        let mut sim = Sim::new(Settings::default());
+        let id = sim.spawn([SimRegion::bloated(32); 8]);
+        sim.run(10.0);
+        sim.change(id, 0..8, release_half);
+        sim.run(60.0);
+        sim.change(id, 0..8, |region| region.shared = true);
+        sim.run(if is_seen_first { 60.0 } else { 0.0 });
+        sim.kernel.host_stall = Share::percent(20);
+        sim.run(60.0);
+        assert!(sim.actions(Action::Demote).len() <= if is_seen_first { 0 } else { 8 });
+        sim.change(id, 0..8, |region| region.shared = false);
+        sim.run(60.0);
+        assert_eq!(sim.resident(id), Bytes::mib(1));
+    }
+}
