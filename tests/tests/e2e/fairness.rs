@@ -17,6 +17,12 @@ fn regions() -> u64 {
     if lab::kernel().is_some() { 48 } else { 128 }
 }
 
+fn budget_for_one() -> String {
+    // An emulated CPU is slow enough to look as if it hardly missed the TLB.
+    let cost = if lab::kernel().is_some() { 300 } else { 30 };
+    format!("overhead.cycles_per_walk = {cost}\npromotion.max_huge = '{}MiB'\n", regions() * 2)
+}
+
 /// Both are known from the start, and the second wakes up once the first has all of the budget.
 fn first_then_second(
     first: fn(u64) -> Work,
@@ -25,12 +31,7 @@ fn first_then_second(
 ) -> (Daemon, [Subject; 2]) {
     let (early, mut late) =
         (Subject::working(regions(), first), Subject::working(regions(), |_| Work::Nothing));
-    // An emulated CPU is slow enough to look as if it hardly missed the TLB.
-    let cost = if lab::kernel().is_some() { 300 } else { 30 };
-    let config = format!(
-        "overhead.cycles_per_walk = {cost}\npromotion.max_huge = '{}MiB'\n{config}",
-        regions() * 2
-    );
+    let config = budget_for_one() + config;
     let daemon = Launch::on([early.pid(), late.pid()]).config(&config).start();
     daemon.wait_for_huge(&early, regions());
     late.order(Order::Work(second(regions())));
@@ -65,8 +66,8 @@ fn equals_that_start_together_share_equally() {
     needs_real_kernel!();
     let _turn = take_turn();
     let mut subjects = [(); 2].map(|()| Subject::working(regions(), Work::Walk));
-    let config = format!("promotion.max_huge = '{}MiB'", regions() * 2);
-    let daemon = Launch::on([subjects[1].pid(), subjects[0].pid()]).config(&config).start();
+    let daemon =
+        Launch::on([subjects[1].pid(), subjects[0].pid()]).config(&budget_for_one()).start();
     assert_settles(&daemon, &mut subjects, [40..=60, 40..=60]);
 }
 
