@@ -18,8 +18,9 @@ pgd_t *__mmshim_choose_root(struct mm_struct *mm)
 {
 	struct mmshim_replicas *set = READ_ONCE(mm->context.replicas);
 	u8 group = set ? READ_ONCE(set->group_of[smp_processor_id()]) : MMSHIM_NO_GROUP;
+	struct replica *replica = set && group < set->nr ? set->of_group[group] : NULL;
 
-	this_cpu_write(loaded, set && group < set->nr ? set->of_group[group] : NULL);
+	this_cpu_write(loaded, replica);
 	return __mmshim_loaded_root(mm);
 }
 
