@@ -72,6 +72,11 @@ impl Load {
         self.subject.pid()
     }
 
+    /// The process that holds a gigabyte, until that has been seen as one page.
+    pub fn waiting_giant(&self) -> Option<i32> {
+        self.giant.as_ref().filter(|_| self.gigantic_sightings == 0).map(Subject::pid)
+    }
+
     fn is_saving(&self) -> bool {
         let info = self.redis.call(&["INFO", "persistence"]);
         assert!(info.contains("rdb_last_bgsave_status:ok"), "{info}");

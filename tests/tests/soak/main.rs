@@ -151,6 +151,12 @@ fn soak(length: Duration, seed: u64) {
         if started.elapsed().as_secs() / 60 > minutes {
             minutes += 1;
             eprintln!("soak: minute {minutes}: the daemon has {}", operator.size().0);
+            if let Some(pid) = load.waiting_giant() {
+                eprintln!("soak: no 1 GiB page yet");
+                for command in [&format!("explain --pid {pid}"), "physical"] {
+                    eprintln!("{}", String::from_utf8_lossy(&operator.daemon.ctl(command).stdout));
+                }
+            }
         }
     }
     load.finish();
