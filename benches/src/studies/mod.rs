@@ -51,7 +51,7 @@ pub const STUDIES: [Study; 7] = [
     Study {
         name: "pair",
         description: "a random walker and a streamer share a budget that fits one",
-        estimated_seconds_per_round: 60,
+        estimated_seconds_per_round: 80,
         run: pair::run,
     },
     Study {
