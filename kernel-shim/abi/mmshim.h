@@ -36,6 +36,10 @@
 #define MMSHIM_CAP_SCRUB	(1 << 11)
 /* Replicate, and the pool's blocks for groups. */
 #define MMSHIM_CAP_REPLICATE	(1 << 12)
+/* A scan counts lazy_free. */
+#define MMSHIM_CAP_LAZY_FREE	(1 << 13)
+/* MMSHIM_GOVERN_LIMIT_FAULTS. */
+#define MMSHIM_CAP_LIMIT_FAULTS	(1 << 14)
 
 struct mmshim_info {
 	__u32 size;
@@ -78,7 +82,8 @@ struct mmshim_region {
 	__u16 flags;		/* MMSHIM_REGION_* */
 	__s16 node;		/* of most present pages, or -1 */
 	__u8 page_shift;	/* 12, or 21 under a huge entry */
-	__u8 reserved[7];
+	__u8 reserved[5];
+	__u16 lazy_free;	/* of the present: clean since MADV_FREE */
 };
 
 /*
@@ -258,13 +263,18 @@ struct mmshim_frames {
 #define MMSHIM_GOVERN_FAULT_GIGANTIC	(1 << 3)
 /* New page tables come from the pool while it has pages. */
 #define MMSHIM_GOVERN_POOL_TABLES	(1 << 4)
+/*
+ * Count the blocks that FAULT_HUGE and FAULT_GIGANTIC grant beyond the host's
+ * settings, and grant none that would take the count past a limit.
+ */
+#define MMSHIM_GOVERN_LIMIT_FAULTS	(1 << 5)
 
 /* Holds for this address space, until the device's descriptor is closed. */
 struct mmshim_govern {
 	__u32 size;
 	__u32 flags;		/* MMSHIM_GOVERN_* */
 	__s32 pidfd;
-	__u32 reserved;
+	__u32 blocks;		/* LIMIT_FAULTS only: the limit; out: the count */
 };
 
 /* Drop clean, unmapped page cache rather than copy it. */

@@ -17,6 +17,8 @@ pub const CAP_TABLE_POOL: u64 = 1 << 9;
 pub const CAP_GUESTS: u64 = 1 << 10;
 pub const CAP_SCRUB: u64 = 1 << 11;
 pub const CAP_REPLICATE: u64 = 1 << 12;
+pub const CAP_LAZY_FREE: u64 = 1 << 13;
+pub const CAP_LIMIT_FAULTS: u64 = 1 << 14;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -56,7 +58,8 @@ pub struct Region {
     pub flags: u16,
     pub node: i16,
     pub page_shift: u8,
-    pub reserved: [u8; 7],
+    pub reserved: [u8; 5],
+    pub lazy_free: u16,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -244,6 +247,7 @@ pub const GOVERN_FAULT_HUGE: u32 = 1 << 1;
 pub const GOVERN_FAULT_BASE: u32 = 1 << 2;
 pub const GOVERN_FAULT_GIGANTIC: u32 = 1 << 3;
 pub const GOVERN_POOL_TABLES: u32 = 1 << 4;
+pub const GOVERN_LIMIT_FAULTS: u32 = 1 << 5;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -251,7 +255,7 @@ pub struct Govern {
     pub size: u32,
     pub flags: u32,
     pub pidfd: i32,
-    pub reserved: u32,
+    pub blocks: u32,
 }
 
 pub const EVACUATE_DROP_CLEAN: u32 = 1 << 0;

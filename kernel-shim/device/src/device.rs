@@ -352,14 +352,21 @@ impl Device {
 
     /// Replaces the flags of the process's present address space.
     pub fn govern(&self, pidfd: BorrowedFd<'_>, flags: u32) -> io::Result<()> {
-        let mut govern = abi::Govern {
-            size: size::<abi::Govern>(),
-            flags,
-            pidfd: pidfd.as_raw_fd(),
-            reserved: 0,
-        };
+        self.govern_with(pidfd, flags, 0).map(drop)
+    }
+
+    /// As `govern`, with a limit on the blocks that its faults are granted in all. Returns how many
+    /// they have been granted so far.
+    pub fn govern_limited(&self, pidfd: BorrowedFd<'_>, flags: u32, limit: u32) -> io::Result<u32> {
+        self.govern_with(pidfd, flags | abi::GOVERN_LIMIT_FAULTS, limit)
+    }
+
+    fn govern_with(&self, pidfd: BorrowedFd<'_>, flags: u32, blocks: u32) -> io::Result<u32> {
+        let mut govern =
+            abi::Govern { size: size::<abi::Govern>(), flags, pidfd: pidfd.as_raw_fd(), blocks };
         // SAFETY: `govern` states its own size, and holds no pointer.
-        unsafe { ioctl(&self.file, abi::IOC_GOVERN, &mut govern) }
+        unsafe { ioctl(&self.file, abi::IOC_GOVERN, &mut govern) }?;
+        Ok(govern.blocks)
     }
 
     fn resize(&self, flags: u32, node: i32, blocks: u32) -> io::Result<u32> {

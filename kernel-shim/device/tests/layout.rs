@@ -104,7 +104,9 @@ fn statuses() -> impl Iterator<Item = Claim> {
 fn claims() -> Vec<Claim> {
     let mut claims = structures! {
         Info { size flags abi_version max_items capabilities nr_gigabytes }
-        Region { addr present accessed edges shared swapped zero flags node page_shift reserved }
+        Region {
+            addr present accessed edges shared swapped zero flags node page_shift reserved lazy_free
+        }
         Scan { size flags pidfd item_size items nr_items nr_done start end next }
         Table { addr level flags node count children }
         Tables {
@@ -122,7 +124,7 @@ fn claims() -> Vec<Claim> {
         Placement { item frame }
         Gigabyte { free movable unmovable node held free_blocks huge_blocks clean flags spoilt }
         Frames { size flags first item_size items nr_items nr_done }
-        Govern { size flags pidfd reserved }
+        Govern { size flags pidfd blocks }
         Evacuate {
             size flags start end targets nr_targets max_copied copied dropped held status reserved
         }
@@ -161,6 +163,7 @@ fn claims() -> Vec<Claim> {
     });
     claims.extend(constants! {
         CAP_TABLE_POOL GOVERN_POOL_TABLES TABLE_POOLED MIGRATE_TO_POOL IOC_RESIZE_POOL IOC_LIST_POOL
+        CAP_LAZY_FREE CAP_LIMIT_FAULTS GOVERN_LIMIT_FAULTS
         CAP_SCRUB IOC_SCRUB PLACE_TRADE EVACUATE_TRADE HC_TRADE MAX_TRADES
         CAP_GUESTS IOC_GUEST GUEST_NODES GUEST_ANYWHERE GUEST_REPLICATED GUEST_PLACE GUEST_GRANT
     });

@@ -28,7 +28,7 @@ fn info_describes_version_one() {
     let all = abi::CAP_SCAN | abi::CAP_PROMOTE | abi::CAP_DEMOTE | abi::CAP_FRAMES;
     let all = all | abi::CAP_GOVERN | abi::CAP_RESERVE | abi::CAP_GIGANTIC | abi::CAP_MOVE;
     let all = all | abi::CAP_TABLES | abi::CAP_TABLE_POOL | abi::CAP_GUESTS | abi::CAP_SCRUB;
-    let all = all | abi::CAP_REPLICATE;
+    let all = all | abi::CAP_REPLICATE | abi::CAP_LAZY_FREE | abi::CAP_LIMIT_FAULTS;
     assert_eq!((info.abi_version, info.max_items, info.capabilities), (1, MAX_ITEMS, all));
 }
 
@@ -160,7 +160,12 @@ fn unknown_flags_and_reserved_fields_are_refused() {
             abi::IOC_RESIZE_POOL => abi::POOL_GROUPS,
             abi::IOC_MOVE => ANY_MEANS,
             abi::IOC_EVACUATE => abi::EVACUATE_DROP_CLEAN | abi::EVACUATE_TRADE,
-            abi::IOC_GOVERN => abi::GOVERN_NO_KHUGEPAGED | abi::GOVERN_POOL_TABLES | fault_flags,
+            abi::IOC_GOVERN => {
+                abi::GOVERN_NO_KHUGEPAGED
+                    | abi::GOVERN_POOL_TABLES
+                    | abi::GOVERN_LIMIT_FAULTS
+                    | fault_flags
+            }
             _ => 0,
         };
         for flag in (0..32).map(|bit| 1u32 << bit).filter(|flag| flag & known == 0) {
@@ -174,7 +179,7 @@ fn unknown_flags_and_reserved_fields_are_refused() {
     let evacuate = Call::evacuate(0..512, 0);
     evacuate.with(offset_of!(abi::Evacuate, reserved), 1u32).fails(&lab.raw, EINVAL);
     Call::reserve(0, 0).with(offset_of!(abi::Reserve, reserved), 1u32).fails(&lab.raw, EINVAL);
-    govern.with(offset_of!(abi::Govern, reserved), 1u32).fails(&lab.raw, EINVAL);
+    govern.with(offset_of!(abi::Govern, blocks), 1u32).fails(&lab.raw, EINVAL);
 }
 
 #[test]

@@ -57,6 +57,29 @@ fn faults_follow_the_flags_and_then_the_host_again() {
 
 #[test]
 #[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn a_limit_counts_the_faults_that_the_host_would_not_make_huge() {
+    let (lab, _mode) = (Lab::enter(), Setting::thp("enabled", "madvise"));
+    let mut child = Child::paused(|parent| {
+        parent.pause();
+        assert_eq!([0; 3].map(|_| faults_huge(libc::MADV_NORMAL)), [true, true, false]);
+        assert!(faults_huge(libc::MADV_HUGEPAGE));
+        parent.pause();
+        assert_eq!([0; 2].map(|_| faults_huge(libc::MADV_NORMAL)), [true, false]);
+        parent.pause();
+    });
+    let limit = |child: &Child, blocks| {
+        lab.device.govern_limited(child.pidfd(), GOVERN_FAULT_HUGE, blocks).unwrap()
+    };
+    assert_eq!(limit(&child, 2), 0);
+    child.step();
+    assert_eq!(limit(&child, 3), 2);
+    child.step();
+    assert_eq!(limit(&child, 0), 3);
+    child.finish();
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
 fn new_flags_replace_the_old() {
     let lab = Lab::enter();
     for (flags, expected) in [

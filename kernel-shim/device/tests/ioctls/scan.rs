@@ -35,6 +35,22 @@ fn it_counts_present_pages_and_skips_empty_regions() {
 
 #[test]
 #[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn pages_are_lazily_free_until_they_are_written_again() {
+    let (lab, mut area) = (Lab::enter(), Area::full());
+    area.try_advise(112..REGION, libc::MADV_FREE).unwrap();
+    area.write(112..212);
+    let region = lab.scan_one(&area, 0);
+    assert_eq!((region.present, region.lazy_free.into()), (512, lab.me.pages(&area, "LazyFree")));
+    // Each CPU may hold back a batch of 31 from the LRU lists, and those are not marked yet.
+    assert!((238..=300).contains(&region.lazy_free), "{region:?}");
+
+    let huge = Area::full().collapsed();
+    huge.try_advise(huge.all(), libc::MADV_FREE).unwrap();
+    assert_eq!(lab.scan_one(&huge, 0).lazy_free, 512);
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
 fn it_reports_a_huge_page() {
     let (lab, area) = (Lab::enter(), Area::full().collapsed());
     let region = lab.scan_one(&area, SCAN_ACCESSED | SCAN_CLEAR | SCAN_ZEROES);

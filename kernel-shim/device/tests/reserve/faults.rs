@@ -3,7 +3,7 @@
 use std::sync::Barrier;
 use std::thread;
 
-use hugepaged_mmshim::abi::GIGABYTE_MAPPED;
+use hugepaged_mmshim::abi::{GIGABYTE_MAPPED, GOVERN_FAULT_GIGANTIC};
 
 use crate::rig::{
     NODE, PAGES, area_with_a_gigabyte, faulting_on, hold_gigabyte, hold_zeroed_gigabyte,
@@ -51,6 +51,23 @@ fn a_soiled_gigabyte_is_taken_only_once_it_is_all_zero() {
     assert!(frames_of(&lab.me, &area).into_iter().eq(frames));
     assert_eq!(lab.device.gigabytes().unwrap()[number as usize].flags, GIGABYTE_MAPPED);
     area.check_zeroes(pages);
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn a_gigabyte_counts_against_the_limit_on_faults() {
+    let lab = Lab::enter();
+    let frames = hold_zeroed_gigabyte(&lab);
+    let touch_within = |limit| {
+        let (mut area, pages) = area_with_a_gigabyte();
+        faulting_on(&lab, NODE, || {
+            lab.device.govern_limited(lab.me.pidfd(), GOVERN_FAULT_GIGANTIC, limit).unwrap();
+            area.write([pages.start]);
+        });
+        mapped(&area)
+    };
+    assert_eq!((touch_within(511), lab.stock(&frames)), ((0, REGION), (512, 512)));
+    assert_eq!(touch_within(600), (PAGES, PAGES));
 }
 
 #[test]

@@ -146,7 +146,6 @@ int mmshim_run_batch(struct mmshim_batch *batch,
 	struct mmshim_placement *items __free(kvfree) = NULL;
 	struct mmshim_array array;
 	struct task_struct *task;
-	unsigned int f_flags;
 	int err;
 
 	if (batch->flags & ~action->flags)
@@ -164,7 +163,7 @@ int mmshim_run_batch(struct mmshim_batch *batch,
 	if (err)
 		return err;
 
-	task = pidfd_get_task(batch->pidfd, &f_flags);
+	task = mmshim_get_task(batch->pidfd);
 	if (IS_ERR(task))
 		return PTR_ERR(task);
 	err = run_items(batch, action, &array, items, task);

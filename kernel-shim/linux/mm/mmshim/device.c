@@ -8,6 +8,7 @@
 #include <linux/cpufeature.h>
 #include <linux/fs.h>
 #include <linux/miscdevice.h>
+#include <linux/oom.h>
 #include <linux/pid.h>
 #include <linux/ptrace.h>
 #include <linux/sched/coredump.h>
@@ -37,6 +38,25 @@ union mmshim_arg {
 	struct mmshim_replicate replicate;
 };
 
+/* A main thread that has exited has no mm, though its process lives on. */
+struct task_struct *mmshim_get_task(int pidfd)
+{
+	struct task_struct *leader, *thread;
+	unsigned int f_flags;
+
+	leader = pidfd_get_task(pidfd, &f_flags);
+	if (IS_ERR(leader))
+		return leader;
+
+	thread = find_lock_task_mm(leader);
+	if (thread) {
+		get_task_struct(thread);
+		task_unlock(thread);
+	}
+	put_task_struct(leader);
+	return thread ?: ERR_PTR(-ESRCH);
+}
+
 /* The same access that process_madvise() and /proc/pid/pagemap ask for. */
 struct mm_struct *mmshim_get_task_mm(struct task_struct *task)
 {
@@ -45,11 +65,9 @@ struct mm_struct *mmshim_get_task_mm(struct task_struct *task)
 
 struct mm_struct *mmshim_get_mm(int pidfd)
 {
-	struct task_struct *task;
+	struct task_struct *task = mmshim_get_task(pidfd);
 	struct mm_struct *mm;
-	unsigned int f_flags;
 
-	task = pidfd_get_task(pidfd, &f_flags);
 	if (IS_ERR(task))
 		return ERR_CAST(task);
 
@@ -124,7 +142,8 @@ static int mmshim_info(struct mmshim_info *arg)
 	arg->capabilities = MMSHIM_CAP_SCAN | MMSHIM_CAP_PROMOTE |
 			    MMSHIM_CAP_DEMOTE | MMSHIM_CAP_FRAMES |
 			    MMSHIM_CAP_GOVERN | MMSHIM_CAP_RESERVE | MMSHIM_CAP_MOVE |
-			    MMSHIM_CAP_GUESTS;
+			    MMSHIM_CAP_GUESTS | MMSHIM_CAP_LAZY_FREE |
+			    MMSHIM_CAP_LIMIT_FAULTS;
 	if (mmshim_leaf_supported())
 		arg->capabilities |= MMSHIM_CAP_GIGANTIC;
 	if (mmshim_tables_supported())
@@ -267,8 +286,11 @@ static long mmshim_ioctl(struct file *file, unsigned int cmd,
 		err = mmshim_replicate(client, &arg.replicate);
 		break;
 	case MMSHIM_IOC_GOVERN:
-		/* It has no output. */
-		return mmshim_govern(client, &arg.govern);
+		err = mmshim_govern(client, &arg.govern);
+		/* Only a limit has an output. */
+		if (!(arg.govern.flags & MMSHIM_GOVERN_LIMIT_FAULTS))
+			return err;
+		break;
 	}
 
 	/* An interrupted call still reports how far it came. */

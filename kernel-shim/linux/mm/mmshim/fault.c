@@ -94,8 +94,12 @@ static bool fill_gigabyte(struct reserve_fault *fault)
 		return false;
 
 	install.first = mmshim_pool_lend_gigabyte(fault->pool, fault->nid, fault->highest);
-	return install.first &&
-	       settle(fault, &install,
+	if (!install.first)
+		return false;
+	if (!mmshim_grant_blocks(vmf->vma->vm_mm, GIGABYTE_BLOCKS))
+		return settle(fault, &install, MMSHIM_FAILED);
+
+	return settle(fault, &install,
 		      mmshim_install(vmf->vma, vmf->address & PUD_MASK, table_of(vmf), &install));
 }
 

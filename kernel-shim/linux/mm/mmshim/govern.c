@@ -18,7 +18,8 @@
 
 #define GOVERN_FAULT	(MMSHIM_GOVERN_FAULT_HUGE | MMSHIM_GOVERN_FAULT_BASE | \
 			 MMSHIM_GOVERN_FAULT_GIGANTIC)
-#define GOVERN_FLAGS	(MMSHIM_GOVERN_NO_KHUGEPAGED | MMSHIM_GOVERN_POOL_TABLES | GOVERN_FAULT)
+#define GOVERN_FLAGS	(MMSHIM_GOVERN_NO_KHUGEPAGED | MMSHIM_GOVERN_POOL_TABLES | \
+			 MMSHIM_GOVERN_LIMIT_FAULTS | GOVERN_FAULT)
 
 /* Neither fork nor exec may pass the bits on: nobody would clear them. */
 static_assert(!(MMF_INIT_MASK & GENMASK(MMF_SHIM_FAULT_BASE, MMF_SHIM_POOL_TABLES)));
@@ -28,11 +29,26 @@ struct governed {
 	struct mm_struct *mm;		/* by mmgrab(), so it may be dead */
 	struct mmshim_pool *pool;	/* the client's */
 	struct hlist_node by_mm;
+	/* These three are under all_governed_lock. */
+	bool limited;
+	u32 max_blocks;
+	u32 nr_blocks;
 };
 
-/* Leads a fault from its mm to a reserve. */
+/* Leads a fault from its mm to a reserve and a limit. */
 static DEFINE_HASHTABLE(all_governed, 8);
 static DEFINE_SPINLOCK(all_governed_lock);
+
+static struct governed *find_governed(struct mm_struct *mm)
+{
+	struct governed *entry;
+
+	lockdep_assert_held(&all_governed_lock);
+	hash_for_each_possible(all_governed, entry, by_mm, (unsigned long)mm)
+		if (entry->mm == mm)
+			return entry;
+	return NULL;
+}
 
 /* Returns the reserve of whoever governs @mm, with a reference, or NULL. */
 struct mmshim_pool *mmshim_governing_pool(struct mm_struct *mm)
@@ -40,13 +56,33 @@ struct mmshim_pool *mmshim_governing_pool(struct mm_struct *mm)
 	struct governed *entry;
 
 	guard(spinlock)(&all_governed_lock);
-	hash_for_each_possible(all_governed, entry, by_mm, (unsigned long)mm) {
-		if (entry->mm == mm) {
-			mmshim_pool_get(entry->pool);
-			return entry->pool;
-		}
-	}
-	return NULL;
+	entry = find_governed(mm);
+	if (!entry)
+		return NULL;
+
+	mmshim_pool_get(entry->pool);
+	return entry->pool;
+}
+
+/*
+ * Faults come faster than a manager can watch them, so its limit is kept here.
+ * A fault that then fails stays counted, which errs on the safe side.
+ */
+bool mmshim_grant_blocks(struct mm_struct *mm, unsigned int nr_blocks)
+{
+	struct governed *entry;
+
+	guard(spinlock)(&all_governed_lock);
+	entry = find_governed(mm);
+	if (!entry || !test_bit(MMF_SHIM_FAULT_HUGE, &mm->flags))
+		return false;
+	if (!entry->limited)
+		return true;
+	if ((u64)entry->nr_blocks + nr_blocks > entry->max_blocks)
+		return false;
+
+	entry->nr_blocks += nr_blocks;
+	return true;
 }
 
 static void set_flags(struct mm_struct *mm, u32 flags)
@@ -66,9 +102,21 @@ static void set_flags(struct mm_struct *mm, u32 flags)
 	set_mask_bits(&mm->flags, MMSHIM_FAULT_MASK, mode);
 }
 
-static int take(struct mmshim_client *client, struct mm_struct *mm, u32 flags)
+static void apply(struct governed *entry, struct mmshim_govern *arg)
 {
-	struct governed *entry = kmalloc(sizeof(*entry), GFP_KERNEL_ACCOUNT);
+	/* Under one lock, so that no fault gets an old grant with no limit. */
+	guard(spinlock)(&all_governed_lock);
+	entry->limited = arg->flags & MMSHIM_GOVERN_LIMIT_FAULTS;
+	entry->max_blocks = arg->blocks;
+	if (entry->limited)
+		arg->blocks = entry->nr_blocks;
+	set_flags(entry->mm, arg->flags);
+}
+
+static int take(struct mmshim_client *client, struct mm_struct *mm,
+		struct mmshim_govern *arg)
+{
+	struct governed *entry = kzalloc(sizeof(*entry), GFP_KERNEL_ACCOUNT);
 
 	if (!entry)
 		return -ENOMEM;
@@ -83,7 +131,7 @@ static int take(struct mmshim_client *client, struct mm_struct *mm, u32 flags)
 	list_add(&entry->link, &client->governed);
 	scoped_guard(spinlock, &all_governed_lock)
 		hash_add(all_governed, &entry->by_mm, (unsigned long)mm);
-	set_flags(mm, flags);
+	apply(entry, arg);
 	return 0;
 }
 
@@ -123,8 +171,9 @@ int mmshim_govern(struct mmshim_client *client, struct mmshim_govern *arg)
 	struct mm_struct *mm;
 	int err = 0;
 
-	if ((arg->flags & ~GOVERN_FLAGS) || arg->reserved ||
-	    hweight32(arg->flags & GOVERN_FAULT) > 1)
+	if ((arg->flags & ~GOVERN_FLAGS) || hweight32(arg->flags & GOVERN_FAULT) > 1)
+		return -EINVAL;
+	if (arg->blocks && !(arg->flags & MMSHIM_GOVERN_LIMIT_FAULTS))
 		return -EINVAL;
 	if ((arg->flags & MMSHIM_GOVERN_FAULT_GIGANTIC) && !mmshim_leaf_supported())
 		return -EINVAL;
@@ -136,11 +185,11 @@ int mmshim_govern(struct mmshim_client *client, struct mmshim_govern *arg)
 	mutex_lock(&client->lock);
 	entry = find_and_prune(client, mm);
 	if (entry && arg->flags)
-		set_flags(mm, arg->flags);
+		apply(entry, arg);
 	else if (entry)
 		give_back(entry);
 	else if (arg->flags)
-		err = take(client, mm, arg->flags);
+		err = take(client, mm, arg);
 	else if (test_bit(MMF_SHIM_GOVERNED, &mm->flags))
 		err = -EBUSY;
 	mutex_unlock(&client->lock);

@@ -54,6 +54,17 @@ static inline bool mmshim_fault_huge(struct vm_area_struct *vma)
 	       thp_vma_allowable_order(vma, vma->vm_flags, TVA_IN_PF, PMD_ORDER);
 }
 
+bool mmshim_grant_blocks(struct mm_struct *mm, unsigned int nr_blocks);
+
+/* Is a huge fault that only the manager allows past its limit? If not, it is counted. */
+static inline bool mmshim_fault_over_limit(struct vm_area_struct *vma)
+{
+	return test_bit(MMF_SHIM_GOVERNED, &vma->vm_mm->flags) &&
+	       !thp_vma_allowable_order(vma, vma->vm_flags,
+					TVA_IN_PF | TVA_ENFORCE_SYSFS, PMD_ORDER) &&
+	       !mmshim_grant_blocks(vma->vm_mm, 1);
+}
+
 unsigned long mmshim_shrink_reserve(pg_data_t *pgdat, int highest);
 bool __mmshim_fault_from_reserve(struct vm_fault *vmf);
 
@@ -174,6 +185,7 @@ static inline int huge_fault_node(struct vm_area_struct *vma, unsigned long addr
 #define mmshim_no_khugepaged(mm)	false
 #define mmshim_fault_base(vma)		false
 #define mmshim_fault_huge(vma)		false
+#define mmshim_fault_over_limit(vma)	false
 #define mmshim_fault_from_reserve(vmf)	false
 #define mmshim_pooled_table(mm, level)	NULL
 #define mmshim_pooled_directory(mm, level)	NULL

@@ -118,6 +118,7 @@ struct mmshim_census {
 };
 
 /* device.c */
+struct task_struct *mmshim_get_task(int pidfd);
 struct mm_struct *mmshim_get_task_mm(struct task_struct *task);
 struct mm_struct *mmshim_get_mm(int pidfd);
 void mmshim_put_mm(struct mm_struct *mm);

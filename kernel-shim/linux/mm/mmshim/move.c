@@ -512,7 +512,6 @@ int mmshim_move(struct mmshim_pool *pool, struct mmshim_batch *arg)
 	struct mmshim_move *items __free(kvfree) = NULL;
 	struct mover *mover __free(kvfree) = NULL;
 	struct mmshim_array array;
-	unsigned int f_flags;
 	int err;
 
 	if (arg->flags & ~MOVE_FLAGS)
@@ -535,7 +534,7 @@ int mmshim_move(struct mmshim_pool *pool, struct mmshim_batch *arg)
 	mover->flags = arg->flags;
 	INIT_LIST_HEAD(&mover->leaving);
 	INIT_LIST_HEAD(&mover->eviction.folios);
-	mover->task = pidfd_get_task(arg->pidfd, &f_flags);
+	mover->task = mmshim_get_task(arg->pidfd);
 	if (IS_ERR(mover->task))
 		return PTR_ERR(mover->task);
 

@@ -43,13 +43,16 @@ static u16 mapping_flags(struct vm_area_struct *vma, unsigned long addr)
 }
 
 static void count_folio(struct mmshim_survey *survey, struct folio *folio,
-			unsigned int nr_pages)
+			unsigned int nr_pages, bool dirty)
 {
 	struct mmshim_region *region = &survey->region;
 	u16 *pages = survey->node_pages;
 	int nid = folio_nid(folio);
 
 	region->present += nr_pages;
+	/* As smaps counts LazyFree: a write since MADV_FREE shows only in the entry. */
+	if (!folio_test_swapbacked(folio) && !dirty && !folio_test_dirty(folio))
+		region->lazy_free += nr_pages;
 	/* Exact under a huge entry, and the same test that collapse applies. */
 	if (folio_likely_mapped_shared(folio))
 		region->shared += nr_pages;
@@ -161,7 +164,7 @@ static void survey_huge(struct mmshim_survey *survey,
 		region->flags |= MMSHIM_REGION_GIGANTIC;
 
 	folio = pmd_folio(entry);
-	count_folio(survey, folio, HPAGE_PMD_NR);
+	count_folio(survey, folio, HPAGE_PMD_NR, pmd_dirty(entry));
 	if (!(survey->flags & SURVEY_AGE))
 		return;
 
@@ -196,7 +199,7 @@ static void survey_table(struct mmshim_survey *survey,
 		folio = vm_normal_folio(vma, addr, entry);
 		if (!folio)
 			continue;
-		count_folio(survey, folio, 1);
+		count_folio(survey, folio, 1, pte_dirty(entry));
 		if (!(survey->flags & SURVEY_AGE))
 			continue;
 

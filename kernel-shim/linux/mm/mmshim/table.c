@@ -17,9 +17,8 @@
 int mmshim_get_target(struct mmshim_target *target, int pidfd)
 {
 	struct task_struct *task;
-	unsigned int f_flags;
 
-	task = pidfd_get_task(pidfd, &f_flags);
+	task = mmshim_get_task(pidfd);
 	if (IS_ERR(task))
 		return PTR_ERR(task);
 	target->mm = mmshim_get_task_mm(task);

@@ -140,7 +140,11 @@ fn govern(rng: &mut Rng, process: &Process, _: u64) -> Call {
     let faults = [0, abi::GOVERN_FAULT_HUGE, abi::GOVERN_FAULT_BASE, abi::GOVERN_FAULT_GIGANTIC];
     let faults = rng.choice(faults).unwrap();
     let khugepaged = rng.choice([0, abi::GOVERN_NO_KHUGEPAGED]).unwrap();
-    Call::govern(process).with(FLAGS, faults | khugepaged)
+    let limit = rng.choice([0, abi::GOVERN_LIMIT_FAULTS]).unwrap();
+    let blocks = if limit == 0 { 0 } else { rng.u32(..64) };
+    Call::govern(process)
+        .with(FLAGS, faults | khugepaged | limit)
+        .with(std::mem::offset_of!(abi::Govern, blocks), blocks)
 }
 
 /// Few enough blocks that the calls meet there, and far from where the kernel allocates.
