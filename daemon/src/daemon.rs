@@ -309,6 +309,7 @@ impl Daemon {
             has_gigantic_pages: self.backend.has_gigantic_pages(),
             thp_never,
             clearing_is_harmful,
+            clearing_deactivates: self.backend.clearing_deactivates(),
             has_guest_calls: self.backend.has_guest_calls(),
             can_pool_tables: self.backend.can_pool_tables(),
             can_scrub: self.backend.can_scrub(),

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use hugepaged_abi::{Bytes, DomainId, MemoryReading, Usage};
-use hugepaged_kernel::host::{HostMemory, MemoryCgroup, ThpMode};
+use hugepaged_kernel::host::{HostMemory, MemoryCgroup, ReclaimCounts, ThpMode};
 
 use crate::daemon::{Mailbox, Message};
 
@@ -27,6 +27,7 @@ pub fn name_of(cgroup: Option<&MemoryCgroup>) -> String {
 pub struct Readings {
     pub thp: Option<ThpMode>,
     pub memory: Vec<MemoryReading>,
+    /// The host as a whole is short, and sends pages to swap.
     pub is_reclaiming_to_swap: bool,
     /// One cause of the readings that keep failing.
     pub unreadable: Option<String>,
@@ -64,10 +65,28 @@ impl Monitor {
     }
 }
 
+/// A counter of reclaim, and when it last rose.
+#[derive(Default)]
+struct Activity {
+    count: Option<u64>,
+    rose_at: Option<Instant>,
+}
+
+impl Activity {
+    /// Takes a reading, and returns whether the counter has risen lately.
+    fn is_recent(&mut self, count: u64) -> bool {
+        if self.count.replace(count).is_some_and(|before| count > before) {
+            self.rose_at = Some(Instant::now());
+        }
+        self.rose_at.is_some_and(|at| at.elapsed() < RECLAIM_LINGERS)
+    }
+}
+
 #[derive(Default)]
 struct Reader {
-    scanned_for_swap: Option<u64>,
-    reclaimed_at: Option<Instant>,
+    global_reclaim: Activity,
+    swapping: Activity,
+    limit_hits: BTreeMap<DomainId, Activity>,
     failing_since: BTreeMap<DomainId, Instant>,
     last_used: BTreeMap<DomainId, (Bytes, Instant)>,
 }
@@ -94,19 +113,20 @@ impl Reader {
     fn read(&mut self, cgroups: &Cgroups) -> Readings {
         let root = Path::new("/");
         let host = HostMemory::read(root);
-        let scanned = host.as_ref().ok().and_then(|host| host.scanned_for_swap);
-        if matches!((self.scanned_for_swap, scanned), (Some(before), Some(now)) if now > before) {
-            self.reclaimed_at = Some(Instant::now());
-        }
-        self.scanned_for_swap = scanned;
+        let (counts, slab) = host
+            .as_ref()
+            .map_or_else(|_| Default::default(), |it| (it.reclaim, it.reclaimable_slab));
+        let ReclaimCounts { global, for_swap } = counts;
+        let (host_reclaims, something_swaps) =
+            (self.global_reclaim.is_recent(global), self.swapping.is_recent(for_swap));
+        self.limit_hits.retain(|domain, _| cgroups.contains_key(domain));
 
         let mut unreadable = None;
         let mut failing_since = BTreeMap::new();
-        let mut reading = |domain,
-                           cgroup: Option<&MemoryCgroup>,
-                           usage: hugepaged_kernel::Result<Usage>,
-                           stalled| {
-            let usage = usage.unwrap_or_else(|error| {
+        let mut usage_of = |domain,
+                            cgroup: Option<&MemoryCgroup>,
+                            usage: hugepaged_kernel::Result<Usage>| {
+            usage.unwrap_or_else(|error| {
                 let since = self.failing_since.get(&domain).copied().unwrap_or_else(Instant::now);
                 failing_since.insert(domain, since);
                 // A cgroup that has just been removed fails too, until its processes are seen gone.
@@ -114,25 +134,35 @@ impl Reader {
                     unreadable.get_or_insert_with(|| format!("{}: {error}", name_of(cgroup)));
                 }
                 Usage::Unreadable
-            });
-            MemoryReading { domain, usage, stalled }
+            })
         };
-        let stalled = host.as_ref().ok().and_then(|host| host.stalled);
-        let mut memory = vec![reading(DomainId::HOST, None, host.map(|host| host.usage), stalled)];
+        // PSI adds a cgroup's stalls to those of its ancestors and of the host. So stalls count only
+        // against a domain that has had to reclaim.
+        let mut memory = vec![MemoryReading {
+            domain: DomainId::HOST,
+            stalled: host.as_ref().ok().and_then(|host| host.stalled).filter(|_| host_reclaims),
+            usage: usage_of(DomainId::HOST, None, host.map(|host| host.usage)),
+            is_swapping: something_swaps,
+        }];
         for (&domain, cgroup) in cgroups {
-            let usage = cgroup.usage();
-            // Without a limit of its own, its stalls are an ancestor's or the host's.
-            let stalled =
-                matches!(usage, Ok(Usage::Limited { .. })).then(|| cgroup.stalled()).flatten();
-            memory.push(reading(domain, Some(cgroup), usage, stalled));
+            let usage = usage_of(domain, Some(cgroup), cgroup.usage(slab));
+            let reclaims = matches!(usage, Usage::Limited { .. })
+                && cgroup
+                    .limit_hits()
+                    .is_none_or(|hits| self.limit_hits.entry(domain).or_default().is_recent(hits));
+            memory.push(MemoryReading {
+                domain,
+                usage,
+                stalled: reclaims.then(|| cgroup.stalled()).flatten(),
+                is_swapping: something_swaps
+                    && (usage == Usage::Unreadable || (reclaims && cgroup.may_hold_swap())),
+            });
         }
         self.failing_since = failing_since;
         Readings {
             thp: ThpMode::read(root).ok(),
             memory,
-            is_reclaiming_to_swap: self
-                .reclaimed_at
-                .is_some_and(|at| at.elapsed() < RECLAIM_LINGERS),
+            is_reclaiming_to_swap: host_reclaims && something_swaps,
             unreadable,
         }
     }

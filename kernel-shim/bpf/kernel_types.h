@@ -29,8 +29,23 @@ typedef struct {
 
 struct mm_struct {
 	pgd_t *pgd;
+	unsigned long flags;
 	struct mmu_notifier_subscriptions *notifier_subscriptions;
 } __relocated;
+
+/* The flags became a bitmap in Linux 6.18. */
+struct mm_struct___bitmap {
+	struct {
+		unsigned long __mm_flags[1];
+	} flags;
+} __relocated;
+
+/* It came with PR_THP_DISABLE_EXCEPT_ADVISED, whose bit meant something else before. */
+enum tva_type {
+	TVA_FORCED_COLLAPSE,
+};
+
+#define MMF_DISABLE_THP_EXCEPT_ADVISED 23
 
 struct task_struct {
 	struct mm_struct *mm;

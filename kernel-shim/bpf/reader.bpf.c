@@ -26,7 +26,9 @@ char LICENSE[] SEC("license") = "GPL";
 #define BIT_LEAF	7
 #define BIT_PROTNONE	8	/* resident, but made to fault by NUMA balancing */
 #define BIT_SPECIAL	9	/* in anonymous memory: the shared zero page */
+#define BIT_SAVED_DIRTY	58	/* stands in for dirty while write-protected */
 #define HAS(entry, bit)	(((entry) >> BIT_##bit) & 1)
+#define IS_CLEAN(entry)	((HAS(entry, DIRTY) | HAS(entry, SAVED_DIRTY)) ^ 1)
 
 #define MAX_SPANS	256
 /* An iterator's buffer holds 32 KiB. */
@@ -62,7 +64,9 @@ struct region_report {
 	__u16 swapped;
 	/* Neighbouring pages of which exactly one was accessed. */
 	__u16 edges;
-	__u16 pad[2];
+	/* Resident and not dirty, as MADV_FREE leaves a page; and the index of one such. */
+	__u16 clean;
+	__u16 clean_index;
 };
 
 struct mapping_report {
@@ -70,7 +74,9 @@ struct mapping_report {
 	__u64 end;
 	__u64 vm_flags;
 	__u32 anonymous;
-	__u32 secondary_mmu;
+	/* These two describe the whole address space. */
+	__u16 has_notifiers;
+	__u16 only_advised;
 };
 
 /* In a map rather than on the stack, where the verifier would track it. */
@@ -161,6 +167,7 @@ static __always_inline void descend(struct cursor *c, __u64 addr, __u32 last_shi
 static __always_inline void count_table(struct walk *walk, struct region_report *report)
 {
 	__u64 resident = 0, accessed = 0, read_only = 0, swapped = 0, edges = 0;
+	__u64 clean = 0, clean_index = 0;
 	__u64 previous = HAS(walk->table[0], ACCESSED);
 
 	for (__u32 i = 0; i < ENTRIES; i++) {
@@ -171,8 +178,15 @@ static __always_inline void count_table(struct walk *walk, struct region_report 
 		/* Some CPUs set these two bits in empty entries. */
 		__u64 rest = pte & ~(1ULL << BIT_ACCESSED | 1ULL << BIT_DIRTY);
 		__u64 negated = -rest;
+		__u64 is_clean = backed & IS_CLEAN(pte);
+		__u64 clean_mask;
 
 		barrier_var(negated);
+		barrier_var(is_clean);
+		clean_mask = -is_clean;
+		barrier_var(clean_mask);
+		clean += is_clean;
+		clean_index ^= (clean_index ^ i) & clean_mask;
 		resident += backed;
 		accessed += touched;
 		edges += touched ^ previous;
@@ -185,6 +199,8 @@ static __always_inline void count_table(struct walk *walk, struct region_report 
 	report->read_only = read_only;
 	report->swapped = swapped;
 	report->edges = edges;
+	report->clean = clean;
+	report->clean_index = clean_index;
 }
 
 /* Report one region, or skip one hole of any size. */
@@ -219,6 +235,7 @@ static long scan_step(__u32 step, struct cursor *c)
 		report.resident = HAS(pmd, SPECIAL) ? 0 : ENTRIES;
 		report.accessed = HAS(pmd, ACCESSED) * ENTRIES;
 		report.read_only = (HAS(pmd, WRITABLE) ^ 1) * ENTRIES;
+		report.clean = IS_CLEAN(pmd) * ENTRIES;
 	} else if (HAS(pmd, PRESENT)) {
 		bpf_probe_read_kernel(walk->table, sizeof(walk->table), (void *)target_of(c, pmd));
 		count_table(walk, &report);
@@ -287,6 +304,21 @@ int calibrate(struct bpf_iter__task *ctx)
 	return 0;
 }
 
+/* No file in /proc shows this mode, and MADV_COLLAPSE overrides it. */
+static __always_inline int allows_only_advised(struct mm_struct *mm)
+{
+	struct mm_struct___bitmap *with_bitmap = (void *)mm;
+	unsigned long flags;
+
+	if (!bpf_core_type_exists(enum tva_type))
+		return 0;
+	if (bpf_core_field_exists(with_bitmap->flags.__mm_flags))
+		flags = BPF_CORE_READ(with_bitmap, flags.__mm_flags[0]);
+	else
+		flags = BPF_CORE_READ(mm, flags);
+	return (flags >> MMF_DISABLE_THP_EXCEPT_ADVISED) & 1;
+}
+
 /*
  * The flags of each mapping, which only the costly smaps would give otherwise,
  * then an empty report. That marks the end, as the file may never have one: on
@@ -306,7 +338,8 @@ int mappings(struct bpf_iter__task_vma *ctx)
 	report.vm_flags = BPF_CORE_READ(vma, vm_flags);
 	report.anonymous = !BPF_CORE_READ(vma, vm_ops);
 	if (bpf_core_field_exists(task->mm->notifier_subscriptions))
-		report.secondary_mmu = !!BPF_CORE_READ(task, mm, notifier_subscriptions);
+		report.has_notifiers = !!BPF_CORE_READ(task, mm, notifier_subscriptions);
+	report.only_advised = allows_only_advised(BPF_CORE_READ(task, mm));
 out:
 	bpf_seq_write(ctx->meta->seq, &report, sizeof(report));
 	return 0;

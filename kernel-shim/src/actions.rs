@@ -1,24 +1,25 @@
 //! Batches that change pages. An order is as old as the last sample, so each region is looked at
 //! just before its action, and success is what the page tables show afterwards.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use hugepaged_abi::{
-    ActionResult, Barrier, PAGES_PER_REGION, Placement, PromotionOrder, Refusal, Region,
-    RegionSample, ZeroCount,
+    ActionResult, Barrier, NodeSet, PAGES_PER_REGION, Placement, PromotionOrder, Refusal, Region,
+    RegionSample, Site, ZeroCount,
 };
 
 use crate::backend::needs_shim;
+use crate::nodes::{self, PagesByNode};
 use crate::paging::{Paging, Placing};
 use crate::sampling::Detail;
-use crate::stock::remnant;
-use crate::{Backend, Cancel, Error, Result, Target};
+use crate::{Backend, Cancel, Error, Result, Target, host};
 
 type Outcome = Result<u16, Refusal>;
 
 /// Cancels the rest of a batch after trouble that they would only repeat, so that the engine hears
 /// of it first.
-fn each<T: Copy>(
+pub(crate) fn each<T: Copy>(
     items: &[T],
     region_of: fn(T) -> Region,
     cancel: &Cancel,
@@ -60,7 +61,7 @@ impl Backend {
     }
 
     fn look(&self, target: &Target, region: Region) -> Result<Option<RegionSample>> {
-        let sample = self.read(target, &[region], Detail::Residency)?.pop();
+        let sample = self.read(target, &[region], Detail::Exact)?.pop();
         target.ensure_alive()?;
         Ok(sample)
     }
@@ -71,18 +72,37 @@ impl Backend {
         orders: &[PromotionOrder],
         cancel: &Cancel,
     ) -> Result<Vec<ActionResult>> {
-        each(orders, |order| order.region, cancel, |order| self.promote_one(target, order))
+        let full_nodes = self
+            .topology
+            .has_several_nodes()
+            .then(|| host::full_nodes(Path::new("/")))
+            .transpose()?;
+        each(orders, |it| it.region, cancel, |order| self.promote_one(target, order, full_nodes))
     }
 
-    fn promote_one(&self, target: &Target, order: PromotionOrder) -> Result<Outcome> {
+    /// `full_nodes` is `None` on a host with one node.
+    fn promote_one(
+        &self,
+        target: &Target,
+        order: PromotionOrder,
+        full_nodes: Option<NodeSet>,
+    ) -> Result<Outcome> {
         let look = || self.look(target, order.region);
         let holes = match admit_promotion(look()?, order) {
             Ok(holes) => holes,
             refused => return Ok(refused),
         };
-        Ok(match self.paging()?.promote(target, order)? {
+        let mut pages = PagesByNode::new();
+        // A block of our reserve evicts nothing.
+        if let Some(full_nodes) = full_nodes.filter(|_| !matches!(order.site, Site::Held(_))) {
+            pages = nodes::pages_by_node(target, order.region)?;
+            if nodes::may_land_on(&pages, full_nodes) {
+                return Ok(Err(Refusal::NodeFull));
+            }
+        }
+        Ok(match self.paging()?.promote(target, order, &pages)? {
             Ok(filled) if look()?.is_some_and(|sample| sample.huge) => Ok(filled.unwrap_or(holes)),
-            Ok(_) | Err(Refusal::Unexplained) if target.footprint(&self.topology)?.thp_disabled => {
+            Ok(_) | Err(Refusal::Unexplained) if self.footprint(target)?.thp_disabled => {
                 Err(Refusal::ThpDisabled)
             }
             Ok(_) | Err(Refusal::Unexplained) => {
@@ -136,9 +156,10 @@ impl Backend {
         placements.iter().map(conclude).collect()
     }
 
-    /// Placing base pages would be a promotion, which no budget has allowed.
+    /// Placing base pages would be a promotion, which no budget has allowed. A copy of a lazily
+    /// freed page would be dirty.
     fn is_huge(&self, target: &Target, region: Region) -> Result<bool> {
-        Ok(self.look(target, region)?.is_some_and(|sample| sample.huge))
+        Ok(self.look(target, region)?.is_some_and(|it| it.huge && it.lazy_free == 0))
     }
 
     pub(crate) fn set_leaf(
@@ -161,9 +182,11 @@ impl Backend {
         &self,
         target: &Target,
         regions: &[Region],
+        is_exact: bool,
         cancel: &Cancel,
     ) -> Result<Vec<ZeroCount>> {
         let count = |region| match self.admit_split(target, region)? {
+            Ok(()) if is_exact => self.paging()?.count_all_zeroes(target, region),
             Ok(()) => self.paging()?.count_zeroes(target, region),
             Err(refusal) => Ok(Err(refusal)),
         };
@@ -181,10 +204,8 @@ impl Backend {
         cancel: &Cancel,
     ) -> Result<Vec<ActionResult>> {
         let demote = |region| {
-            match self.admit_split(target, region)? {
-                Ok(()) => {}
-                Err(Refusal::NotHuge) => return self.split_remnant(target, region),
-                Err(refusal) => return Ok(Err(refusal)),
+            if let Err(refusal) = self.admit_split(target, region)? {
+                return Ok(Err(refusal));
             }
             let answer = self.paging()?.demote(target, region)?;
             Ok(match self.look(target, region)? {
@@ -192,26 +213,13 @@ impl Backend {
                 Some(RegionSample { huge: true, .. }) => answer.and(Err(Refusal::Pinned)),
                 after => {
                     let holes = after.map_or(PAGES_PER_REGION, |sample| {
-                        sample.holes().saturating_sub(sample.swapped)
+                        sample.holes().saturating_sub(sample.swapped + sample.lazy_free)
                     });
                     answer.map(|freed| freed.unwrap_or(holes))
                 }
             })
         };
         each(regions, |region| region, cancel, demote)
-    }
-
-    fn split_remnant(&self, target: &Target, region: Region) -> Result<Outcome> {
-        let is_plain =
-            |sample: &RegionSample| !sample.locked && sample.barrier != Some(Barrier::Userfaultfd);
-        match self.look(target, region)?.filter(is_plain) {
-            Some(RegionSample { shared: 1.., .. }) => Ok(Err(Refusal::Shared)),
-            Some(before) if remnant::split(target, region)? => {
-                let after = self.look(target, region)?.map_or(0, |sample| sample.resident);
-                Ok(Ok(before.resident.saturating_sub(after)))
-            }
-            _ => Ok(Err(Refusal::NotHuge)),
-        }
     }
 
     /// Only a private huge page can be split, and only such a one is sure to be read without a fault.
@@ -244,6 +252,7 @@ fn admit_promotion(sample: Option<RegionSample>, order: PromotionOrder) -> Outco
         RegionSample { barrier: Some(barrier), .. } => Err(Refusal::Barred(barrier)),
         RegionSample { shared: 1.., .. } => Err(Refusal::Shared),
         RegionSample { swapped: 1.., .. } => Err(Refusal::Swapped),
+        RegionSample { lazy_free: 1.., .. } => Err(Refusal::LazyFree),
         sample if sample.holes() > order.max_holes => Err(Refusal::TooSparse),
         sample => Ok(sample.holes()),
     }

@@ -1,12 +1,37 @@
-//! Work that must be done on certain CPUs.
+//! The CPUs that threads may run on.
 
+use std::collections::BTreeSet;
 use std::thread::{self, Scope, ScopedJoinHandle};
 
 use hugepaged_abi::Cpu;
-use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
+use crate::host::IsolatedCpus;
 use crate::{Error, Result};
+
+/// Empty if the thread has exited.
+pub(crate) fn allowed_cpus(tid: i32) -> BTreeSet<Cpu> {
+    let set = sched_getaffinity(Pid::from_raw(tid)).unwrap_or_default();
+    let all = (0..).map(Cpu).take(CpuSet::count());
+    all.filter(|cpu| set.is_set(cpu.0.into()) == Ok(true)).collect()
+}
+
+fn set_of<'a>(cpus: impl IntoIterator<Item = &'a Cpu>) -> Result<CpuSet> {
+    let mut set = CpuSet::new();
+    cpus.into_iter().try_for_each(|cpu| set.set(cpu.0.into())).map_err(Error::call("CPU_SET"))?;
+    Ok(set)
+}
+
+/// Of this thread, and those that it starts. One that is allowed nowhere else stays where it is.
+pub fn keep_off_isolated_cpus() {
+    let (allowed, isolated) = (allowed_cpus(0), IsolatedCpus::default().get());
+    if !allowed.is_disjoint(&isolated)
+        && let Ok(others) = set_of(allowed.difference(&isolated))
+    {
+        let _ = sched_setaffinity(Pid::from_raw(0), &others);
+    }
+}
 
 /// It has a thread of its own, so that no other work inherits the affinity.
 pub(crate) struct Pinned<'scope, T>(ScopedJoinHandle<'scope, Result<T>>);
@@ -17,8 +42,7 @@ impl<'scope, T: Send + 'scope> Pinned<'scope, T> {
         cpus: &[Cpu],
         work: impl FnOnce() -> T + Send + 'scope,
     ) -> Result<Self> {
-        let mut set = CpuSet::new();
-        cpus.iter().try_for_each(|cpu| set.set(cpu.0.into())).map_err(Error::call("CPU_SET"))?;
+        let set = set_of(cpus)?;
         let pinned = move || {
             sched_setaffinity(Pid::from_raw(0), &set).map_err(Error::call("sched_setaffinity"))?;
             Ok(work())

@@ -12,7 +12,7 @@ use hugepaged_abi::{
 
 use crate::frames::{Frames, Reserving};
 use crate::guests::{Guests, Scrubbing, TablePool};
-use crate::host::Topology;
+use crate::host::{IsolatedCpus, Topology};
 use crate::layout::Layout;
 use crate::locate::{Locating, Moving};
 use crate::paging::{Governing, Paging, Placing};
@@ -73,6 +73,9 @@ pub struct Backend {
     pub(crate) table_pool: Option<Box<dyn TablePool>>,
     pub(crate) scrubbing: Option<Box<dyn Scrubbing>>,
     pub(crate) topology: Topology,
+    pub(crate) isolated: IsolatedCpus,
+    /// `process_madvise` finds an address space only through its main thread.
+    pub(crate) needs_main_thread: bool,
     pub(crate) has_gigantic_pages: bool,
     pub(crate) governing: Option<Box<dyn Governing>>,
     pub(crate) splitting_frees: bool,
@@ -153,26 +156,41 @@ impl Backend {
 
     /// Blocks for as long as the kernel does.
     pub fn execute(&self, target: &Target, request: &Request, cancel: &Cancel) -> Reply {
+        target.begin_request();
         let reply = match request {
             Request::Survey { from, limit } => {
                 self.survey(target, *from, *limit).map(Reply::Surveyed)
             }
             Request::ClearAccessed(regions) => {
-                self.clear(target, regions, cancel).map(Reply::Cleared)
+                self.clear(target, regions, false, cancel).map(Reply::Cleared)
+            }
+            Request::ClearAccessedNoSplit(regions) => {
+                self.clear(target, regions, true, cancel).map(Reply::Cleared)
             }
             Request::ReadAccessed(regions) => {
                 self.read(target, regions, Detail::Access).map(Reply::Read)
             }
-            Request::MeasureOverhead { regions, window } => {
-                self.measure(target, regions, *window, cancel).map(Reply::Measured)
+            Request::MeasureOverhead { regions, window, no_split } => {
+                self.measure(target, regions, *window, *no_split, cancel).map(Reply::Measured)
+            }
+            Request::StopCounting => {
+                target.counters.close();
+                Ok(Reply::CountingStopped)
             }
             Request::CountZeroes(regions) => {
-                self.count_zeroes(target, regions, cancel).map(Reply::Zeroes)
+                self.count_zeroes(target, regions, false, cancel).map(Reply::Zeroes)
+            }
+            Request::CountAllZeroes(regions) => {
+                self.count_zeroes(target, regions, true, cancel).map(Reply::Zeroes)
+            }
+            Request::FindPartial(regions) => self.find_partial(target, regions).map(Reply::Partial),
+            Request::SplitPartial(regions) => {
+                self.split_partial(target, regions, cancel).map(Reply::PartialSplit)
             }
             Request::Demote(regions) => self.demote(target, regions, cancel).map(Reply::Demoted),
-            Request::Govern(governance) => {
-                self.govern(target, *governance).map(|()| Reply::Governed)
-            }
+            Request::Govern(governance) => self
+                .govern(target, *governance)
+                .map(|it| it.map_or(Reply::Governed, Reply::FaultsGranted)),
             Request::Promote(orders) => self.promote(target, orders, cancel).map(Reply::Promoted),
             Request::Place(placements) => self.place(target, placements, cancel).map(Reply::Placed),
             Request::Locate { from, limit } => {
@@ -198,7 +216,7 @@ impl Backend {
         target.ensure_alive().and(reply).unwrap_or_else(|error| Reply::Failed(error.into()))
     }
 
-    fn govern(&self, target: &Target, governance: Governance) -> Result<()> {
+    fn govern(&self, target: &Target, governance: Governance) -> Result<Option<u32>> {
         target.ensure_alive()?;
         self.governing.as_ref().ok_or_else(needs_shim)?.govern(target, governance)
     }
@@ -255,8 +273,15 @@ impl Backend {
         Ok(Survey {
             span: Span { start: from, end: scan.resume.unwrap_or(Region::END) },
             regions: scan.samples,
-            footprint: Footprint { vcpus: layout.vcpus, ..target.footprint(&self.topology)? },
+            footprint: Footprint { vcpus: layout.vcpus, ..self.footprint(target)? },
             guest_ram: layout.guest_ram.clone(),
+        })
+    }
+
+    pub(crate) fn footprint(&self, target: &Target) -> Result<Footprint> {
+        Ok(Footprint {
+            is_unadvisable: self.needs_main_thread && target.thread() != target.pid(),
+            ..target.footprint(&self.topology, &self.isolated.get())?
         })
     }
 
@@ -280,10 +305,19 @@ impl Backend {
         Ok(samples)
     }
 
-    fn clear(&self, target: &Target, regions: &[Region], cancel: &Cancel) -> Result<Vec<Region>> {
+    fn clear(
+        &self,
+        target: &Target,
+        regions: &[Region],
+        no_split: bool,
+        cancel: &Cancel,
+    ) -> Result<Vec<Region>> {
         let mut cleared = Vec::with_capacity(regions.len());
         for &region in regions.iter().take_while(|_| !cancel.is_cancelled()) {
             target.ensure_alive()?;
+            if no_split && self.sampling.clearing_would_split(target, region)? {
+                continue;
+            }
             if self.sampling.clear_accessed(target, region)? {
                 cleared.push(region);
             }

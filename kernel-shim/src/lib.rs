@@ -12,8 +12,10 @@ pub mod host;
 pub mod launch;
 mod layout;
 mod locate;
+mod nodes;
 mod pagemap;
 mod paging;
+mod partial;
 mod pmu;
 mod rehome;
 mod replicas;
@@ -28,6 +30,7 @@ mod target;
 mod transfer;
 mod vcpus;
 
+pub use affinity::keep_off_isolated_cpus;
 pub use backend::{Backend, Cancel, Capability};
 pub use error::{Error, Result};
 pub use hugepaged_abi::{CounterChoice, Options, SamplerChoice};

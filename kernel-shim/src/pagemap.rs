@@ -23,6 +23,11 @@ impl Entry {
         (self.0 >> 62) & 1 == 1
     }
 
+    /// Of a file, or of shared anonymous memory.
+    pub fn is_file(self) -> bool {
+        (self.0 >> 61) & 1 == 1
+    }
+
     pub fn is_exclusive(self) -> bool {
         (self.0 >> 56) & 1 == 1
     }
@@ -31,6 +36,12 @@ impl Entry {
     pub fn frame(self) -> Option<Frame> {
         let number = self.0 & ((1 << 55) - 1);
         (self.is_present() && number != 0).then_some(Frame(number))
+    }
+
+    /// A region whose first pages are private and lie in these frames.
+    #[cfg(test)]
+    pub fn fixture(frames: &[u64]) -> Entries {
+        std::array::from_fn(|index| Self(frames.get(index).map_or(0, |it| 1 << 63 | 1 << 56 | it)))
     }
 }
 
@@ -50,8 +61,8 @@ pub(crate) enum NextOccupied {
 pub(crate) struct Pagemap(File);
 
 impl Pagemap {
-    pub fn open(pid: i32) -> Result<Self> {
-        let path = format!("/proc/{pid}/pagemap");
+    pub fn open(tid: i32) -> Result<Self> {
+        let path = format!("/proc/{tid}/pagemap");
         File::open(&path).map(Self).map_err(Error::file(path))
     }
 

@@ -2,20 +2,25 @@
 
 use hugepaged_abi::{Governance, Placement, PromotionOrder, Refusal, Region};
 
+use crate::nodes::PagesByNode;
 use crate::{Result, Target};
 
 /// On success, actions give the pages that they filled or freed, if the kernel tells.
 pub(crate) trait Paging: Send + Sync {
+    /// `pages` is empty on a host with one node.
     fn promote(
         &self,
         target: &Target,
         order: PromotionOrder,
+        pages: &PagesByNode,
     ) -> Result<Result<Option<u16>, Refusal>>;
 
     fn demote(&self, target: &Target, region: Region) -> Result<Result<Option<u16>, Refusal>>;
 
-    /// The region is a private huge page.
+    /// The region is a private huge page. The count may come from a sample.
     fn count_zeroes(&self, target: &Target, region: Region) -> Result<Result<u16, Refusal>>;
+
+    fn count_all_zeroes(&self, target: &Target, region: Region) -> Result<Result<u16, Refusal>>;
 }
 
 /// Huge pages at chosen frames, and the 1 GiB pages that are made of them.
@@ -32,5 +37,6 @@ pub(crate) trait Placing: Send + Sync {
 }
 
 pub(crate) trait Governing: Send + Sync {
-    fn govern(&self, target: &Target, governance: Governance) -> Result<()>;
+    /// Under a limit on faults, returns how many have been granted.
+    fn govern(&self, target: &Target, governance: Governance) -> Result<Option<u32>>;
 }

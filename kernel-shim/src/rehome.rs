@@ -8,7 +8,8 @@ use crate::{Cancel, Error, Result, Target, sys};
 /// The resident pages of the region that are on other nodes.
 fn strays(target: &Target, region: Region, home: Node) -> Result<Vec<VirtAddr>> {
     let pages: Vec<_> = (0..PAGES_PER_REGION).map(|index| region.page(index)).collect();
-    let nodes = sys::move_pages(target.pid(), &pages, None).map_err(Error::call("move_pages"))?;
+    let nodes =
+        sys::move_pages(target.thread(), &pages, None).map_err(Error::call("move_pages"))?;
     let is_astray = |node: Option<Node>| node.is_some_and(|node| node != home);
     Ok(pages.into_iter().zip(nodes).filter(|it| is_astray(it.1)).map(|(page, _)| page).collect())
 }
@@ -27,7 +28,7 @@ pub(crate) fn rehome(
         }
         // The call goes by PID.
         target.ensure_alive()?;
-        match sys::move_pages(target.pid(), &before, Some(home)) {
+        match sys::move_pages(target.thread(), &before, Some(home)) {
             // The node is full, or has left the cpuset. The next look shows what stayed.
             Ok(_) | Err(Errno::ENOMEM | Errno::EACCES | Errno::ENODEV) => {}
             Err(error) => return Err(Error::call("move_pages")(error)),

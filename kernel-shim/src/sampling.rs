@@ -29,6 +29,8 @@ pub(crate) enum Detail {
     /// Accessed bits too, where they cost nothing more.
     Residency,
     Access,
+    /// Residency, with nothing estimated: an action depends on it.
+    Exact,
 }
 
 pub(crate) trait Sampling: Send + Sync {
@@ -51,6 +53,11 @@ pub(crate) trait Sampling: Send + Sync {
 
     /// Returns false if the kernel refuses this region.
     fn clear_accessed(&self, target: &Target, region: Region) -> Result<bool>;
+
+    /// Whether clearing this region would split a large folio.
+    fn clearing_would_split(&self, _target: &Target, _region: Region) -> Result<bool> {
+        Ok(false)
+    }
 
     /// Whether clearing makes pages look unused to reclaim.
     fn clearing_deactivates(&self) -> bool {

@@ -46,11 +46,20 @@ impl Scratch {
         Region::containing(VirtAddr(self.start().addr() as u64))
     }
 
+    /// Takes a huge page's huge mapping away, and leaves the page whole.
+    pub fn map_by_base_entries(&self) -> Result<()> {
+        self.protect(PAGE, ProtFlags::PROT_READ)?;
+        self.make_writable(PAGE)
+    }
+
     fn make_writable(&self, length: usize) -> Result<()> {
+        self.protect(length, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)
+    }
+
+    fn protect(&self, length: usize, protection: ProtFlags) -> Result<()> {
         let start = NonNull::new(self.start()).expect("rounding up keeps it above zero");
-        // SAFETY: the region lies inside our mapping, and gains permissions.
-        unsafe { mman::mprotect(start, length, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE) }
-            .map_err(Error::call("mprotect"))
+        // SAFETY: the region lies inside our mapping, and no reference points into it.
+        unsafe { mman::mprotect(start, length, protection) }.map_err(Error::call("mprotect"))
     }
 
     fn write(&self, page: u16, word: u64) {

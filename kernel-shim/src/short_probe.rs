@@ -19,6 +19,7 @@ impl Backend {
         target: &Target,
         regions: &[Region],
         window: Duration,
+        no_split: bool,
         cancel: &Cancel,
     ) -> Result<Measurement> {
         if let Some(counted) = self.pmu.as_ref().and_then(|pmu| pmu.measure(target)) {
@@ -28,7 +29,11 @@ impl Backend {
         let is_visible = |region: &Region| {
             layout.area_of(*region).is_some_and(|area| self.sampling.sees_accesses(&layout, area))
         };
-        let regions: Vec<Region> = regions.iter().copied().filter(is_visible).collect();
+        let mut regions: Vec<Region> = regions.iter().copied().filter(is_visible).collect();
+        if no_split {
+            regions
+                .retain(|&it| matches!(self.sampling.clearing_would_split(target, it), Ok(false)));
+        }
         let group =
             usize::try_from(window.as_nanos() / WINDOW_PER_REGION.as_nanos()).unwrap_or(MAX_GROUP);
         let mut samples = Vec::new();

@@ -1,7 +1,9 @@
 //! A handle on one address space.
 
+use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
 use hugepaged_abi::{Bytes, Cpu, Footprint, Node};
@@ -14,7 +16,8 @@ use crate::host::{Topology, field, numbers_in};
 use crate::layout::LayoutCache;
 use crate::pagemap::Pagemap;
 use crate::pmu::CounterCache;
-use crate::{Error, Result, sys};
+use crate::stock::NodeDebts;
+use crate::{Error, Result, affinity, sys};
 
 /// Tells address spaces with one PID apart, without taking their locks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,21 +46,56 @@ impl Identity {
         !self.has_execed && sys::share_address_space(self.pid, parent) == Ok(true)
     }
 
+    /// Once the main thread has exited, another speaks for the address space.
     pub fn read_stat(pid: i32) -> Result<Stat> {
-        let path = format!("/proc/{pid}/stat");
-        Stat::from_read(read_text(&path)?.as_bytes())
-            .map_err(|_| Error::format(path, "process status"))
+        let mut stat = read_own_stat(pid)?;
+        if stat.vsize == 0
+            && stat.num_threads > 1
+            && let Ok(thread) = read_own_stat(Self::live_thread(pid))
+        {
+            let fork_only = StatFlags::PF_FORKNOEXEC.bits();
+            stat.flags = thread.flags & !fork_only | stat.flags & fork_only;
+            stat.state = thread.state;
+            stat.vsize = thread.vsize;
+            stat.rss = thread.rss;
+            stat.startstack = thread.startstack;
+        }
+        Ok(stat)
     }
+
+    /// A thread through which `/proc` shows the process's memory: the main one while it lives.
+    pub fn live_thread(pid: i32) -> i32 {
+        let has_memory = |tid: &i32| {
+            read_text(format!("/proc/{pid}/task/{tid}/statm")).is_ok_and(|it| !it.starts_with("0 "))
+        };
+        if has_memory(&pid) {
+            pid
+        } else {
+            threads_of(pid).into_iter().find(has_memory).unwrap_or(pid)
+        }
+    }
+}
+
+fn read_own_stat(tid: i32) -> Result<Stat> {
+    let path = format!("/proc/{tid}/stat");
+    Stat::from_read(read_text(&path)?.as_bytes()).map_err(|_| Error::format(path, "process status"))
+}
+
+fn threads_of(pid: i32) -> Vec<i32> {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok()).collect()
 }
 
 #[derive(Debug)]
 pub struct Target {
     identity: Identity,
     pidfd: OwnedFd,
+    thread: AtomicI32,
     /// Stays bound to the address space that it was opened on.
     pub(crate) pagemap: Pagemap,
     pub(crate) layout: LayoutCache,
     pub(crate) counters: CounterCache,
+    pub(crate) node_debts: NodeDebts,
 }
 
 impl Target {
@@ -67,14 +105,17 @@ impl Target {
             Err(Errno::ESRCH) => Err(Error::Gone),
             result => result.map_err(Error::call("pidfd_open")),
         }?;
-        let pagemap = Pagemap::open(identity.pid);
+        let thread = Identity::live_thread(identity.pid);
+        let pagemap = Pagemap::open(thread);
         match Identity::read_stat(identity.pid) {
             Ok(stat) if Identity::of(&stat) == identity => Ok(Self {
                 identity,
                 pidfd,
+                thread: thread.into(),
                 pagemap: pagemap?,
                 layout: LayoutCache::default(),
                 counters: CounterCache::default(),
+                node_debts: NodeDebts::default(),
             }),
             _ => Err(Error::Gone),
         }
@@ -93,17 +134,26 @@ impl Target {
         self.identity.pid
     }
 
+    /// [`Identity::live_thread`], as of the last [`Self::begin_request`].
+    pub(crate) fn thread(&self) -> i32 {
+        self.thread.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn begin_request(&self) {
+        self.layout.smaps.begin_request();
+        self.thread.store(Identity::live_thread(self.pid()), Ordering::Relaxed);
+    }
+
     pub(crate) fn pidfd(&self) -> BorrowedFd<'_> {
         self.pidfd.as_fd()
     }
 
     pub(crate) fn path(&self, file: &str) -> PathBuf {
-        format!("/proc/{}/{file}", self.pid()).into()
+        format!("/proc/{}/{file}", self.thread()).into()
     }
 
     pub(crate) fn threads(&self) -> Vec<i32> {
-        let threads = std::fs::read_dir(self.path("task")).into_iter().flatten().flatten();
-        threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok()).collect()
+        threads_of(self.pid())
     }
 
     /// Also vouches for whatever was read by PID before the call.
@@ -111,7 +161,11 @@ impl Target {
         self.pagemap.ensure_alive()
     }
 
-    pub(crate) fn footprint(&self, topology: &Topology) -> Result<Footprint> {
+    pub(crate) fn footprint(
+        &self,
+        topology: &Topology,
+        isolated: &BTreeSet<Cpu>,
+    ) -> Result<Footprint> {
         let status = read_text(self.path("status"))?;
         let size = |key| Bytes::kib(field(&status, key).unwrap_or(0));
         let stat = Identity::read_stat(self.pid())?;
@@ -129,11 +183,25 @@ impl Target {
             hugetlb: size("HugetlbPages:"),
             cpu_time: Duration::from_millis(stat.utime * 1000 / procfs::ticks_per_second()),
             thp_disabled: field(&status, "THP_enabled:") == Some(0),
-            real_time: threads.into_iter().any(sys::is_real_time),
+            real_time: threads
+                .into_iter()
+                .any(|tid| sys::is_real_time(tid) || self.is_isolated(tid, isolated)),
             running_on,
             memory_allowed,
             ..Footprint::default()
         })
+    }
+
+    /// The scheduler may put any thread on a `nohz_full` CPU, so one that is allowed on others too
+    /// counts only while it runs there.
+    fn is_isolated(&self, tid: i32, isolated: &BTreeSet<Cpu>) -> bool {
+        if isolated.is_empty() {
+            return false;
+        }
+        let allowed = affinity::allowed_cpus(tid);
+        !allowed.is_disjoint(isolated)
+            && (allowed.is_subset(isolated)
+                || self.last_run(tid).is_some_and(|(_, cpu)| isolated.contains(&cpu)))
     }
 
     /// Where an even sample of the threads ran last.

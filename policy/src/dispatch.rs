@@ -3,12 +3,14 @@
 use std::mem;
 use std::time::Duration;
 
-use hugepaged_abi::{Governance, ProcessId, Request};
+use hugepaged_abi::{Bytes, Governance, ProcessId, Request};
 
 use crate::guards::Conditions;
 use crate::process::{Errand, Process};
 use crate::sampling::{Context, Depth};
-use crate::{Cause, Command, Engine, FaultChoice, Mode, Notice, Pause, Time, replicas};
+use crate::{
+    Cause, Command, Engine, FaultChoice, Mode, Notice, Pause, State, Time, governance, replicas,
+};
 
 /// Stretches the steady interval, so that surveys take about 1% of a core however many there are.
 const REST_PER_PROCESS: Duration = Duration::from_millis(20);
@@ -46,7 +48,7 @@ impl Engine {
     pub(crate) fn forget_if_ignored(&mut self, id: ProcessId) {
         let is_released = |process: &Process| {
             process.governed == Governance::default()
-                && !process.is_replicated()
+                && !(process.is_replicated() || process.meter.is_counting)
                 && process.outstanding.is_none()
         };
         if self
@@ -65,24 +67,33 @@ impl Engine {
         let Some(process) = self.processes.get_mut(&id) else { return };
         if process.outstanding.is_none() {
             let routine = |request| Some(Errand { request, cause: None });
-            let next = if process.governed != process.governance {
+            let is_due = |time: Option<Time>| time.is_some_and(|time| time <= now);
+            let next = if governance::is_due(process) {
                 let size = process.governance.fault;
-                if mem::replace(&mut process.governed, process.governance).fault != size {
+                if governance::tell(process).fault != size {
                     self.commands.push(Command::Tell(Notice::FaultSizeSet { process: id, size }));
                 }
                 routine(Request::Govern(process.governance))
             } else if let Some(order) = replicas::order(process, &self.conditions) {
                 routine(Request::Replicate(order))
+            } else if process.meter.is_counting && meter_due(&self.conditions, process).is_none() {
+                process.meter.is_counting = false;
+                routine(Request::StopCounting)
             } else if process.settings.mode == Mode::Ignore {
                 None
             } else if let Some(guest) = &process.guest
-                && guest_due(&self.conditions, process).is_some_and(|due| due <= now)
+                && is_due(guest_due(&self.conditions, process))
             {
                 routine(Request::Guest(guest.second_level.order(process, &self.conditions)))
-            } else if homes_due(&self.conditions, process).is_some_and(|due| due <= now) {
+            } else if is_due(homes_due(&self.conditions, process)) {
                 process.guest.as_mut().and_then(|guest| routine(guest.block_homes.request(now)))
             } else if !process.queue.is_empty() {
                 Some(process.queue.remove(0))
+            } else if is_due(partial_due(&self.conditions, process)) {
+                routine(process.partial.request(&process.regions, now))
+            } else if is_due(added_due(&self.conditions, process)) {
+                let (added, holdings) = process.added_mut();
+                routine(added.request(&holdings))
             } else if audits(&self.conditions, process)
                 && let Some(audit) = process.growth.audit(&process.regions, now)
             {
@@ -91,18 +102,16 @@ impl Engine {
                 && let Some(search) = process.appraisal.request(&process.regions, now)
             {
                 routine(search)
-            } else if meter_due(&self.conditions, process).is_some_and(|due| due <= now) {
-                routine(
-                    process
-                        .meter
-                        .request(&process.regions, |region| !process.sampler.is_watching(region)),
-                )
+            } else if is_due(meter_due(&self.conditions, process)) {
+                let no_split = !self.conditions.splits(process);
+                let is_free = |region| !process.sampler.is_watching(region);
+                routine(process.meter.request(&process.regions, no_split, is_free))
             } else if process.sampler.due() <= now {
                 let context = sampling_context(&self.conditions, process, count);
                 routine(process.sampler.request(&context))
-            } else if locator_due(&self.conditions, process, count).is_some_and(|due| due <= now) {
+            } else if is_due(locator_due(&self.conditions, process, count)) {
                 routine(process.locator.request())
-            } else if tables_due(&self.conditions, process).is_some_and(|due| due <= now) {
+            } else if is_due(tables_due(&self.conditions, process)) {
                 let leave = self.conditions.leave_for_tables(process);
                 process.tables.as_mut().and_then(|keeper| routine(keeper.request(leave)))
             } else {
@@ -120,6 +129,8 @@ impl Engine {
         let count = self.processes.len();
         let Some(process) = self.processes.get_mut(&id) else { return };
         let others = [
+            partial_due(&self.conditions, process),
+            added_due(&self.conditions, process),
             meter_due(&self.conditions, process),
             locator_due(&self.conditions, process, count),
             tables_due(&self.conditions, process),
@@ -143,8 +154,26 @@ fn audits(conditions: &Conditions, process: &Process) -> bool {
         && conditions.inaction(process).is_none()
 }
 
+fn partial_due(conditions: &Conditions, process: &Process) -> Option<Time> {
+    let due = process.partial.due(&process.regions);
+    due.filter(|_| conditions.pause == Pause::No && !process.unreachable)
+}
+
+/// The audit runs while the cap holds a region or a grant back, or is overrun.
+fn added_due(conditions: &Conditions, process: &Process) -> Option<Time> {
+    let holdings = process.holdings();
+    let holds_back = process.regions.bytes_in(State::AddedRss) > Bytes::ZERO
+        || process.governed.fault_limit.is_some();
+    let is_wanted = (holds_back && conditions.inaction(process).is_none())
+        || (conditions.gives_back(process) && process.added.is_overrun(&holdings))
+        || (process.added.is_awaited && conditions.pause == Pause::No);
+    let can_count = conditions.host.can_promote && !process.unreachable;
+    process.added.due(&holdings).filter(|_| is_wanted && can_count)
+}
+
 fn meter_due(conditions: &Conditions, process: &Process) -> Option<Time> {
     process.meter.due(&process.regions).filter(|_| match conditions.sampling_depth(process) {
+        _ if process.settings.mode == Mode::Ignore => false,
         Depth::Full => true,
         Depth::RandomShare => process.appraisal.is_running(conditions.now),
         Depth::SurveyOnly => false,
@@ -185,6 +214,7 @@ pub(crate) fn sampling_context<'a>(
         settings: &conditions.settings.sampling,
         criteria: conditions.criteria(process),
         depth: conditions.sampling_depth(process),
+        no_split: !conditions.splits(process),
         steady_interval: steady_interval(conditions, processes),
     }
 }

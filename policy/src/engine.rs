@@ -249,5 +249,8 @@ impl Engine {
             keeper.look_again();
         }
         self.hasten(id);
+        if self.processes[&id].meter.is_counting {
+            self.attend(id);
+        }
     }
 }

@@ -70,7 +70,7 @@ pub struct Host {
     pub can_migrate_tables: bool,
     pub has_gigantic_pages: bool,
     pub thp_never: bool,
-    /// Clearing accessed bits would make hot pages candidates for swap just now.
+    /// The host is swapping, and clearing accessed bits would make hot pages candidates for that.
     pub clearing_is_harmful: bool,
     /// Whether [`Request::Guest`] and [`Request::Trade`] work.
     #[serde(default)]
@@ -81,6 +81,9 @@ pub struct Host {
     pub can_scrub: bool,
     #[serde(default)]
     pub can_replicate: bool,
+    /// Clearing accessed bits makes pages look unused to reclaim.
+    #[serde(default)]
+    pub clearing_deactivates: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -129,6 +132,10 @@ pub enum Cause {
     /// The budget is spent, and a rule has less than its `min_huge`.
     Guarantee,
     Bloat,
+    /// The process has given up some or all of this huge page.
+    Released,
+    /// The process has shrunk, and the holes that were filled now exceed `max_added_rss`.
+    AddedRss,
     /// To make a 1 GiB page.
     Gigantic,
     /// To make a mapping physically contiguous.
@@ -146,6 +153,8 @@ impl Cause {
             Self::Fairness => "fairness",
             Self::Guarantee => "guarantee",
             Self::Bloat => "bloat",
+            Self::Released => "released",
+            Self::AddedRss => "max-added-rss",
             Self::Gigantic => "gigantic",
             Self::Coalescing => "coalescing",
             Self::GuestTables => "guest-tables",

@@ -1,5 +1,7 @@
 //! What the kernel may do to a process by itself, where the backend can tell it.
 
+use std::mem;
+
 use hugepaged_abi::{Bytes, FaultSize, Governance};
 
 use crate::guards::Conditions;
@@ -7,7 +9,7 @@ use crate::ledger::Ledger;
 use crate::process::Process;
 use crate::{FaultChoice, Mode};
 
-/// Faults cannot be counted against a budget as they happen, so `auto` stops this far before its end.
+/// Faults are counted against a budget only once a survey sees them, so `auto` stops this far before its end.
 const BUDGET_MARGIN: Bytes = Bytes::GIGABYTE;
 
 pub(crate) fn wanted(process: &Process, ledger: &Ledger, conditions: &Conditions) -> Governance {
@@ -30,7 +32,28 @@ pub(crate) fn wanted(process: &Process, ledger: &Ledger, conditions: &Conditions
     };
     // It would collapse again what was split, and spend the budget on cold memory.
     let excludes_khugepaged = conditions.policy().is_some() || is_recovering;
-    Governance { excludes_khugepaged, fault, pools_tables }
+    let is_limited = conditions.settings.promotion.fault == FaultChoice::Auto
+        && matches!(fault, Some(FaultSize::Huge | FaultSize::Gigantic));
+    let fault_limit = is_limited.then(|| process.added.fault_limit(&process.holdings()));
+    Governance { excludes_khugepaged, fault, pools_tables, fault_limit }
+}
+
+/// Any granted fault may turn out to be all holes, so their limit follows the room under the cap.
+/// Each survey makes that room known anew, and the kernel's count is then read again.
+pub(crate) fn is_due(process: &Process) -> bool {
+    process.governed != process.governance
+        || (process.governed.fault_limit.is_some() && process.added.needs_fault_count)
+}
+
+/// Notes that the kernel is being told. Returns what it was told before.
+pub(crate) fn tell(process: &mut Process) -> Governance {
+    let limit = process.added.fault_limit(&process.holdings());
+    process.governance.fault_limit = process.governance.fault_limit.map(|_| limit);
+    process.added.needs_fault_count = false;
+    if process.governance.fault_limit.is_none() {
+        process.added.limit_ended(process.governed.fault_limit);
+    }
+    mem::replace(&mut process.governed, process.governance)
 }
 
 fn grant(process: &Process, ledger: &Ledger, conditions: &Conditions) -> Option<FaultSize> {
@@ -53,7 +76,9 @@ fn grant(process: &Process, ledger: &Ledger, conditions: &Conditions) -> Option<
         {
             return None;
         }
-        settings.gigantic.enabled && growth.fills_gigabytes(*now)
+        settings.gigantic.enabled
+            && growth.fills_gigabytes(*now)
+            && process.added.room(&process.holdings()) > Bytes::GIGABYTE
     } else {
         settings.promotion.fault == FaultChoice::Gigantic
     };

@@ -1,6 +1,6 @@
 //! The guards that apply to a whole process, for every policy.
 
-use hugepaged_abi::{Bytes, NodeSet};
+use hugepaged_abi::{Bytes, NodeSet, Share};
 
 use crate::backoff::Backoff;
 use crate::headroom::{Allowance, Headroom};
@@ -12,7 +12,7 @@ use crate::regions::Criteria;
 use crate::replicas::Groups;
 use crate::sampling::Depth;
 use crate::tables::Leave;
-use crate::{AddedRss, FaultChoice, GroupSource, Host, Mode, Pause, Settings, State, Time};
+use crate::{FaultChoice, GroupSource, Host, Mode, Pause, Settings, State, Time};
 
 /// What is the same for all processes.
 #[derive(Debug, Default)]
@@ -116,6 +116,10 @@ impl Conditions {
         self.headroom.wanted_back(&process.cgroups, &self.settings.bloat)
     }
 
+    fn recovers_from(&self, process: &Process) -> bool {
+        self.host.splitting_frees && self.wanted_back(process) > Bytes::ZERO
+    }
+
     /// A reason to promote none of the process's memory, nor to touch its accessed bits.
     pub fn exclusion(&self, process: &Process) -> Option<State> {
         if process.settings.left_alone { Some(State::LeftAlone) } else { self.opt_out(process) }
@@ -127,6 +131,8 @@ impl Conditions {
             Some(State::ThpDisabled)
         } else if process.footprint.real_time {
             Some(State::RealTime)
+        } else if process.footprint.is_unadvisable {
+            Some(State::MainThreadExited)
         } else if self.host.thp_never && !self.settings.promotion.override_never {
             Some(State::ThpNever)
         } else {
@@ -156,12 +162,29 @@ impl Conditions {
         process.is_managed()
             && self.pause == Pause::No
             && self.host.can_promote
-            && !(process.unreachable || process.footprint.real_time || process.is_stuck(self.now))
+            && !(process.unreachable || process.is_stuck(self.now))
+            && !(process.footprint.real_time || process.footprint.is_unadvisable)
+    }
+
+    /// The same, and not only in a dry run's imagination.
+    pub fn splits(&self, process: &Process) -> bool {
+        self.may_demote(process) && !self.settings.dry_run
+    }
+
+    /// Whether filled holes can be taken back from it.
+    pub fn gives_back(&self, process: &Process) -> bool {
+        self.splits(process) && self.host.splitting_frees
+    }
+
+    /// Whether clearing its accessed bits would send its hot pages to swap.
+    pub fn clearing_is_harmful(&self, process: &Process) -> bool {
+        self.host.clearing_is_harmful
+            || (self.host.clearing_deactivates && self.headroom.may_be_swapping(&process.cgroups))
     }
 
     pub fn sampling_depth(&self, process: &Process) -> Depth {
         match self.inaction(process) {
-            _ if self.host.clearing_is_harmful || self.pause != Pause::No => Depth::SurveyOnly,
+            _ if self.clearing_is_harmful(process) || self.pause != Pause::No => Depth::SurveyOnly,
             None => Depth::Full,
             Some(State::Observed | State::PolicyOff) => Depth::RandomShare,
             Some(_) => Depth::SurveyOnly,
@@ -211,8 +234,14 @@ impl Conditions {
         }
     }
 
+    /// Readings are noisy, so a process that has reached `min_overhead` keeps it down to half.
+    pub fn min_overhead(&self, process: &Process) -> Share {
+        let configured = self.settings.promotion.min_overhead;
+        if process.has_min_overhead { Share(configured.0 / 2) } else { configured }
+    }
+
     fn gains_too_little(&self, process: &Process, ledger: &Ledger) -> bool {
-        let min_overhead = self.settings.promotion.min_overhead;
+        let min_overhead = self.min_overhead(process);
         self.policy()
             .is_some_and(|policy| !policy.gains_enough(process.meter.overhead(), min_overhead))
             && (ledger.is_scarce(process)
@@ -221,13 +250,7 @@ impl Conditions {
     }
 
     pub fn criteria(&self, process: &Process) -> Criteria {
-        let added = process.regions.added();
-        let max_added = match process.settings.max_added_rss {
-            AddedRss::Share(share) => share.of(process.own_memory()),
-            AddedRss::Bytes(bytes) => bytes,
-        };
-        let mut allowance =
-            Allowance { bytes: max_added.saturating_sub(added), reason: State::AddedRss };
+        let mut allowance = Allowance { bytes: process.room_for_holes(), reason: State::AddedRss };
         // With no headroom at all, `shortage` stops the whole process.
         if let Ok(room) = self.headroom.allowance(&process.cgroups, &self.settings.bloat) {
             allowance.tighten(room.bytes, room.reason);
@@ -239,7 +262,7 @@ impl Conditions {
             dry_run: self.settings.dry_run,
             may_reclaim: self.settings.promotion.reclaim
                 && !self.headroom.is_scarce(&process.cgroups, &self.settings.bloat),
-            watch_huge: self.is_contended && process.is_managed(),
+            watch_huge: process.is_managed() && (self.is_contended || self.recovers_from(process)),
             prove_huge: self.builds_gigantic() && process.ranges.has_unmapped(),
             keeps_holes: process.guest.is_some(),
             allowance,

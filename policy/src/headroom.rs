@@ -11,6 +11,7 @@ use crate::{Bloat, Command, Notice, State};
 struct Domain {
     usage: Usage,
     stalled: Share,
+    is_swapping: bool,
     /// Set above the high watermark, and cleared below the low one.
     is_full: bool,
     /// Set at the PSI threshold, and cleared at half of it.
@@ -69,7 +70,13 @@ impl Headroom {
             let stalled = reading.stalled.unwrap_or_default();
             self.domains.insert(
                 reading.domain,
-                Domain { usage: reading.usage, stalled, is_full, is_stalling },
+                Domain {
+                    usage: reading.usage,
+                    stalled,
+                    is_swapping: reading.is_swapping,
+                    is_full,
+                    is_stalling,
+                },
             );
         }
         let vanished = earlier.into_iter().filter(|(_, domain)| domain.is_recovering());
@@ -116,6 +123,16 @@ impl Headroom {
             _ => Bytes::ZERO,
         });
         wanted.max().unwrap_or_default()
+    }
+
+    pub fn is_stalling(&self, cgroups: &[DomainId]) -> bool {
+        self.domains_of(cgroups).any(|domain| domain.is_stalling)
+    }
+
+    /// Whether one of these cgroups sends pages to swap. One that is not read may, if anything does.
+    pub fn may_be_swapping(&self, cgroups: &[DomainId]) -> bool {
+        let reading = |id| self.domains.get(id).or_else(|| self.domains.get(&DomainId::HOST));
+        cgroups.iter().filter_map(reading).any(|domain| domain.is_swapping)
     }
 
     pub fn is_scarce(&self, cgroups: &[DomainId], bloat: &Bloat) -> bool {

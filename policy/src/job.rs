@@ -1,9 +1,10 @@
 //! One-off actions that an operator orders. They pass over modes and heat, and obey every other guard.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, ProcessId, Region, Reply, Request};
+use hugepaged_abi::{Bytes, Footprint, ProcessId, Region, Reply, Request};
 use serde::{Deserialize, Serialize};
 
 use crate::guards::Conditions;
@@ -60,6 +61,7 @@ pub(crate) struct Job {
     surveyed_to: Region,
     /// Holes that a dry run would have filled in the current process.
     rehearsed: Bytes,
+    has_asked_for_audit: bool,
     pub due: Time,
 }
 
@@ -74,6 +76,7 @@ impl Job {
             cursor: Region::FIRST,
             surveyed_to: Region::FIRST,
             rehearsed: Bytes::ZERO,
+            has_asked_for_audit: false,
             due: now,
         }
     }
@@ -124,7 +127,9 @@ impl Job {
             }
             return self.next_process(now);
         };
-        if process.is_stuck(now) {
+        if process.unreachable && process.added.is_awaited {
+            self.stop("a process is out of the daemon's reach");
+        } else if process.is_stuck(now) {
             self.stop("a kernel call on a process hangs");
         } else if conditions.pause != Pause::No {
             self.stop("the daemon is paused");
@@ -148,6 +153,7 @@ impl Job {
         self.index += 1;
         (self.cursor, self.surveyed_to) = (Region::FIRST, Region::FIRST);
         self.rehearsed = Bytes::ZERO;
+        self.has_asked_for_audit = false;
         self.due = now;
     }
 
@@ -179,6 +185,17 @@ impl Job {
                 return self.due = conditions.now + RETRY;
             } else if is_full || !(self.order.dry_run || conditions.rate.allows(conditions.now)) {
                 return self.due = conditions.rate.ready_at().max(conditions.now);
+            }
+            // The cap counts huge pages of unknown origin as holes until they are audited.
+            let lacks_room = Bytes::pages(record.holes()) > process.room_for_holes();
+            if lacks_room
+                && process.regions.unaudited() > Bytes::ZERO
+                && conditions.host.can_promote
+            {
+                process.added.is_awaited |= !mem::replace(&mut self.has_asked_for_audit, true);
+                if process.added.is_awaited {
+                    return self.due = conditions.now + RETRY;
+                }
             }
             self.pass(&record);
             if record.huge || record.chosen || record.resident == 0 {
@@ -220,8 +237,10 @@ impl Job {
             && let Some(record) = self.peek(process)
         {
             self.pass(&record);
-            let real_time = process.footprint.real_time.then_some(State::RealTime);
-            match real_time.or(record.split_obstacle(conditions.now)) {
+            let Footprint { real_time, is_unadvisable, .. } = process.footprint;
+            let exclusion = (real_time.then_some(State::RealTime))
+                .or(is_unadvisable.then_some(State::MainThreadExited));
+            match exclusion.or(record.split_obstacle(conditions.now)) {
                 _ if !record.huge || record.chosen => {}
                 Some(obstacle) => self.skip(obstacle.name(), Bytes::REGION),
                 None => batch.push(record.region),

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod added_rss;
 mod appraisal;
 mod backoff;
 mod dispatch;
@@ -19,6 +20,7 @@ mod locator;
 mod named_states;
 mod outcomes;
 mod overhead;
+mod partial;
 mod physical;
 mod policies;
 mod process;

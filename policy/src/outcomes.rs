@@ -21,6 +21,7 @@ pub(crate) fn promoted(
         match result.outcome {
             Ok(filled) => {
                 process.footprint.anonymous += Bytes::pages(filled);
+                process.added.promoted(Bytes::pages(filled), conditions.host.splitting_frees);
                 process.cgroup_full.succeed(now);
             }
             Err(Refusal::ThpDisabled) => process.footprint.thp_disabled = true,
@@ -55,6 +56,7 @@ pub(crate) fn demoted(
     let freed: Bytes =
         results.iter().filter_map(|result| result.outcome.ok()).map(Bytes::pages).sum();
     process.footprint.anonymous = process.footprint.anonymous.saturating_sub(freed);
+    process.added.freed(freed);
     conditions.headroom.credit(&process.cgroups, freed);
     conditions.headroom.judge(&conditions.settings.bloat, commands);
     if cause == Cause::Bloat && process.regions.committed() < huge_before {
@@ -62,5 +64,23 @@ pub(crate) fn demoted(
             Bytes::ZERO => _ = process.search.in_vain.fail(now),
             _ => process.search.in_vain.succeed(now),
         }
+    }
+}
+
+/// The zeroes that these splits free have left `added` already, with their huge mappings.
+pub(crate) fn split_partial(
+    results: &[ActionResult],
+    process: &mut Process,
+    conditions: &Conditions,
+) {
+    let criteria = conditions.criteria(process);
+    process.partial.split(results, conditions.now);
+    for result in results {
+        let freed = result.outcome.unwrap_or(0);
+        process.footprint.anonymous =
+            process.footprint.anonymous.saturating_sub(Bytes::pages(freed));
+        process.regions.update_region(result.region, &criteria, |record| {
+            record.conclude_partial_split(freed, conditions.now)
+        });
     }
 }

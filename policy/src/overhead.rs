@@ -94,6 +94,8 @@ pub(crate) struct Meter {
     /// The last such average from while it was mostly on base pages, and its randomness then.
     baseline: Option<(f64, f64)>,
     randomness: f64,
+    /// The backend holds PMU counters open for it.
+    pub is_counting: bool,
     /// Readings so far, useless ones too.
     readings: u8,
     due: Time,
@@ -114,6 +116,7 @@ impl Meter {
             implied: None,
             baseline: None,
             randomness: 1.0,
+            is_counting: false,
             readings: 0,
             due: Time::default(),
             window: FIRST_WINDOW,
@@ -143,10 +146,16 @@ impl Meter {
         (has_counters || regions.demand() > Bytes::ZERO).then_some(self.due)
     }
 
-    pub fn request(&mut self, regions: &RegionTable, is_free: impl Fn(Region) -> bool) -> Request {
+    pub fn request(
+        &mut self,
+        regions: &RegionTable,
+        no_split: bool,
+        is_free: impl Fn(Region) -> bool,
+    ) -> Request {
         Request::MeasureOverhead {
             regions: regions.draw_queued(PROBED_REGIONS, &mut self.random, is_free),
             window: self.window,
+            no_split,
         }
     }
 
@@ -169,6 +178,7 @@ impl Meter {
         now: Time,
     ) {
         let cycles_per_walk = f64::from(cycles_per_walk);
+        self.is_counting |= matches!(measurement, Some(Measurement::Counted { .. }));
         match measurement {
             Some(&Measurement::Counted { unit, walks, cycles: cycles @ 1.. }) => {
                 let (source, cost) = match unit {

@@ -7,12 +7,14 @@ use hugepaged_abi::{
     Bytes, DomainId, Footprint, Governance, ProcessId, PromotionOrder, Region, Request, Site,
 };
 
+use crate::added_rss::{AddedLedger, Holdings};
 use crate::appraisal::Appraisal;
 use crate::backoff::Backoff;
 use crate::growth::Growth;
 use crate::guests::Guest;
 use crate::locator::Locator;
 use crate::overhead::Meter;
+use crate::partial::PartialTracker;
 use crate::ranges::Ranges;
 use crate::recovery::Search;
 use crate::regions::{Criteria, RegionTable};
@@ -54,6 +56,8 @@ pub(crate) struct Process {
     pub sampler: Sampler,
     pub meter: Meter,
     pub search: Search,
+    pub partial: PartialTracker,
+    pub added: AddedLedger,
     pub appraisal: Appraisal,
     /// There is only one, so a sample never predates an action that has been answered.
     pub outstanding: Option<(Errand, Time)>,
@@ -62,6 +66,8 @@ pub(crate) struct Process {
     /// What the kernel should be doing with it, and what it has last been told.
     pub governance: Governance,
     pub governed: Governance,
+    /// Its overhead has reached `min_overhead`, and not fallen far below since.
+    pub has_min_overhead: bool,
     pub last_turn: u64,
     /// Since when it has waited for a spent budget.
     pub claims_since: Option<Time>,
@@ -92,11 +98,14 @@ impl Process {
             sampler: Sampler::new(id.generation, now),
             meter: Meter::new(id.generation),
             search: Search::default(),
+            partial: PartialTracker::default(),
+            added: AddedLedger::default(),
             appraisal: Appraisal::default(),
             outstanding: None,
             queue: Vec::new(),
             governance: Governance::default(),
             governed: Governance::default(),
+            has_min_overhead: false,
             last_turn: 0,
             claims_since: None,
             yields_until: Time::default(),
@@ -114,9 +123,19 @@ impl Process {
         self.replicator.as_ref().is_some_and(|replicator| replicator.is_replicated())
     }
 
-    /// The anonymous memory that it would have without us.
-    pub fn own_memory(&self) -> Bytes {
-        self.footprint.anonymous.saturating_sub(self.regions.added())
+    pub fn holdings(&self) -> Holdings<'_> {
+        Holdings::of(&self.settings, &self.footprint, &self.regions)
+    }
+
+    /// The same, beside the ledger that they are judged with.
+    pub fn added_mut(&mut self) -> (&mut AddedLedger, Holdings<'_>) {
+        (&mut self.added, Holdings::of(&self.settings, &self.footprint, &self.regions))
+    }
+
+    /// How much promotions may still add, beside the faults that have been granted.
+    pub fn room_for_holes(&self) -> Bytes {
+        let limit = self.governed.fault_limit.max(self.governance.fault_limit);
+        self.added.room(&self.holdings()).saturating_sub(self.added.credit(limit))
     }
 
     /// Its anonymous and its huge memory.

@@ -29,7 +29,7 @@ fn has_usable_signal(process: &Process, conditions: &Conditions) -> bool {
     process.is_managed()
         && process.meter.overhead().is_some_and(|overhead| {
             overhead.source != OverheadSource::Estimated
-                || overhead.without_huge >= Some(conditions.settings.promotion.min_overhead)
+                || overhead.without_huge >= Some(conditions.min_overhead(process))
         })
 }
 

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, ProcessId, Region, Request, ZeroCount};
+use hugepaged_abi::{Bytes, ProcessId, Refusal, Region, Request, ZeroCount};
 
 use crate::backoff::Backoff;
 use crate::guards::Conditions;
@@ -25,6 +25,8 @@ pub(crate) struct Search {
     /// A full lap takes in the pages that were searched before.
     is_full_lap: bool,
     next_full_lap: Time,
+    /// Some bloat was left because nothing stalled.
+    has_spared: bool,
     /// Splits that should have freed memory did not.
     pub in_vain: Backoff,
 }
@@ -38,23 +40,22 @@ impl Search {
                 || (has_huge && (is_full_lap || now >= next_full_lap)))
     }
 
-    /// May be empty, if a long stretch holds nothing to search.
+    /// May be empty, if a long stretch holds nothing to search. The cursor moves past a huge page
+    /// only once its count has been used, so a search that is cut short resumes there.
     fn next_batch(process: &mut Process, conditions: &Conditions) -> Vec<Region> {
         let search = &mut process.search;
         if !search.is_full_lap && conditions.now >= search.next_full_lap {
             (search.is_full_lap, search.cursor) = (true, Region::FIRST);
         }
-        let mut batch = Vec::new();
-        for (visited, (_, record)) in process.regions.iter_from(search.cursor).enumerate() {
-            if batch.len() == BATCH || visited == SURVEY_LIMIT {
-                search.cursor = record.region;
-                return batch;
-            }
-            let is_due = record.splittable && (search.is_full_lap || !record.inspected);
-            batch.extend((is_due || record.may_hold_remnant()).then_some(record.region));
+        let mut records = process.regions.iter_from(search.cursor).map(|(_, record)| record);
+        let is_due = |it: &&Record| it.splittable && (search.is_full_lap || !it.inspected);
+        let due = records.by_ref().take(SURVEY_LIMIT).filter(is_due).take(BATCH);
+        let batch: Vec<Region> = due.map(|record| record.region).collect();
+        if !batch.is_empty() {
+            return batch;
         }
-        search.cursor = Region::FIRST;
-        if std::mem::take(&mut search.is_full_lap) {
+        search.cursor = records.next().map_or(Region::FIRST, |record| record.region);
+        if search.cursor == Region::FIRST && std::mem::take(&mut search.is_full_lap) {
             // A dry run frees nothing, and would count the same bloat again.
             search.next_full_lap = conditions.now
                 + if conditions.settings.dry_run { Duration::MAX } else { SEARCH_AGAIN };
@@ -81,6 +82,11 @@ pub(crate) fn round(
     {
         return retry;
     }
+    for process in processes.values_mut().filter(|process| process.search.has_spared) {
+        if conditions.headroom.is_stalling(&process.cgroups) {
+            process.search = Search { in_vain: process.search.in_vain, ..Search::default() };
+        }
+    }
     let candidates = processes.iter_mut().filter(|(_, process)| {
         conditions.may_demote(process)
             && Search::has_work(process, now)
@@ -96,21 +102,7 @@ pub(crate) fn round(
     if batch.is_empty() {
         return (None, Some(now + Duration::from_millis(1)));
     }
-    // A remnant has lost its huge mapping already, so splitting it costs nothing.
-    let criteria = conditions.criteria(process);
-    let is_remnant = |&region: &Region| {
-        let mark = |record: &mut Record| {
-            record.may_hold_remnant() && !std::mem::replace(&mut record.inspected, true)
-        };
-        process.regions.update_region(region, &criteria, mark) == Some(true)
-    };
-    let (remnants, huge): (Vec<_>, Vec<_>) = batch.into_iter().partition(is_remnant);
-    if !remnants.is_empty() && !conditions.settings.dry_run {
-        process.order(Request::Demote(remnants), Cause::Bloat);
-    }
-    if !huge.is_empty() {
-        process.order(Request::CountZeroes(huge), Cause::Bloat);
-    }
+    process.order(Request::CountZeroes(batch), Cause::Bloat);
     (Some(id), retry.1)
 }
 
@@ -130,14 +122,25 @@ pub(crate) fn split_bloated(
 ) {
     let criteria = conditions.criteria(process);
     let mut wanted = conditions.wanted_back(process);
-    for count in counts {
+    // Memory that is full and does not stall is only being used, and a hot huge page earns its zeroes.
+    let spares_hot = !(conditions.headroom.is_stalling(&process.cgroups)
+        || process.growth.owes_bloat(conditions.now));
+    for count in counts.iter().take_while(|count| count.pages != Err(Refusal::Cancelled)) {
         if wanted == Bytes::ZERO || !conditions.may_demote(process) {
             break;
         }
-        // A survey may have found a remnant there since the search was ordered.
-        let note_search = |record: &mut Record| record.inspected |= record.huge;
-        process.regions.update_region(count.region, &criteria, note_search);
+        process.search.cursor = count.region.next();
+        let is_hot = process.regions.update_region(count.region, &criteria, |record| {
+            // A survey may have found it gone since the search was ordered.
+            record.inspected |= record.huge;
+            record.is_hot() != Some(false)
+        });
         let Some(bytes) = bloat_of(count, conditions) else { continue };
+        let is_mostly_data = bytes * 2 < Bytes::REGION;
+        if spares_hot && is_mostly_data && is_hot == Some(true) {
+            process.search.has_spared = true;
+            continue;
+        }
         wanted = wanted.saturating_sub(bytes);
         if conditions.settings.dry_run {
             commands.push(Command::Tell(Notice::WouldFree {

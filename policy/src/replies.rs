@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Failure, FaultSize, ProcessId, Reply, Request, Survey};
+use hugepaged_abi::{Bytes, Failure, FaultSize, ProcessId, Region, Reply, Request, Survey};
 
+use crate::added_rss::AddedLedger;
 use crate::dispatch::sampling_context;
 use crate::physical::coalescing::LEAD;
 use crate::process::{Errand, Process};
@@ -60,10 +61,13 @@ impl Engine {
             None => self.observe(id, &errand.request, reply, took),
         }
         if let Reply::Surveyed(survey) = reply {
+            self.note_for_cap(id, survey);
             self.note_ranges(id, survey);
             self.note_for_replicas(id, survey);
             self.back_guest_tables(id, survey.span);
         }
+
+        self.order_releases(id);
 
         let process = &self.processes[&id];
         if process.is_managed() && process.regions.demand() > Bytes::ZERO {
@@ -75,6 +79,41 @@ impl Engine {
             self.cancel(id, |cause| {
                 cause.is_some_and(|c| matches!(c, Cause::Policy(_)) || cause == building)
             });
+        }
+    }
+
+    /// A write to one page of a lazily freed huge page would make all of it dirty, so ours are split.
+    fn note_for_cap(&mut self, id: ProcessId, survey: &Survey) {
+        let Some(process) = self.processes.get_mut(&id) else { return };
+        if survey.span.end == Region::END {
+            let (added, holdings) = process.added_mut();
+            added.surveyed(&holdings);
+        }
+        if !self.conditions.splits(process) {
+            return;
+        }
+        let criteria = self.conditions.criteria(process);
+        for sample in survey.regions.iter().filter(|sample| sample.huge && sample.lazy_free > 0) {
+            let regions = &process.regions;
+            if regions.find(sample.region).is_some_and(|slot| regions.get(slot).is_promoted()) {
+                process.order_demotion(sample.region, Cause::Released, &criteria);
+            }
+        }
+    }
+
+    /// Orders the splits that need no pressure: of what the process has released, and for its cap.
+    fn order_releases(&mut self, id: ProcessId) {
+        let Some(process) = self.processes.get_mut(&id) else { return };
+        process.partial.note(&mut process.regions);
+        let partial = process.partial.take_splits();
+        if !partial.is_empty() && self.conditions.splits(process) {
+            process.order(Request::SplitPartial(partial), Cause::Released);
+        }
+        if self.conditions.gives_back(process) && !process.has_errand(|it| it == Cause::AddedRss) {
+            let (added, holdings) = process.added_mut();
+            for region in added.take_splits(&holdings) {
+                process.order_demotion(region, Cause::AddedRss, &self.conditions.criteria(process));
+            }
         }
     }
 
@@ -136,6 +175,25 @@ impl Engine {
             }
             return;
         }
+        match (request, reply) {
+            (Request::FindPartial(asked), Reply::Partial(pages)) => {
+                return process.partial.looked(asked, pages, took, &mut process.regions, now);
+            }
+            (Request::FindPartial(asked), _) => return process.partial.failed(asked),
+            (Request::CountAllZeroes(_), _) => {
+                let counts = if let Reply::Zeroes(counts) = reply { &counts[..] } else { &[] };
+                let criteria = self.conditions.criteria(process);
+                AddedLedger::counted(counts, &mut process.regions, &criteria);
+                let room = process.room_for_holes();
+                let (added, holdings) = process.added_mut();
+                if added.advance(counts, took, &holdings, now) && room != Bytes::ZERO {
+                    self.hasten(id);
+                }
+                return;
+            }
+            (Request::StopCounting, _) => return,
+            _ => {}
+        }
         if process.appraisal.claims_reply() {
             if let Reply::Zeroes(counts) = reply {
                 process.appraisal.counted(counts, &self.conditions);
@@ -156,13 +214,10 @@ impl Engine {
                 self.promoter.hasten(now);
             }
             let cycles_per_walk = self.conditions.settings.promotion.cycles_per_walk;
-            return meter.record(
-                measurement,
-                regions,
-                cycles_per_walk,
-                context.steady_interval,
-                now,
-            );
+            meter.record(measurement, regions, cycles_per_walk, context.steady_interval, now);
+            let need = meter.overhead().and_then(|overhead| overhead.without_huge);
+            process.has_min_overhead = need >= Some(self.conditions.min_overhead(process));
+            return;
         }
         match reply {
             // Another daemon may not have let go yet. The next reading of memory asks again.
@@ -173,6 +228,7 @@ impl Engine {
                 process.tables.iter_mut().for_each(|keeper| keeper.look_again())
             }
             Reply::Governed => {}
+            Reply::FaultsGranted(count) => process.added.faults_counted(*count),
             Reply::Zeroes(counts) => {
                 let was_granted =
                     matches!(process.governed.fault, Some(FaultSize::Huge | FaultSize::Gigantic));
@@ -203,6 +259,10 @@ impl Engine {
                 tell(Action::Demote, results);
                 process.appraisal.forget_bloat();
                 outcomes::demoted(results, cause, process, conditions, commands);
+            }
+            Reply::PartialSplit(results) => {
+                tell(Action::Demote, results);
+                outcomes::split_partial(results, process, conditions);
             }
             Reply::Moved(results) => commands.extend(
                 results.iter().map(|&result| Command::Tell(Notice::Moved { process: id, result })),
@@ -236,6 +296,7 @@ impl Engine {
             (Cause::Operator, _) => {}
             (Cause::Gigantic, _) => self.physical.take_reply(id, reply, conditions.now),
             (Cause::Coalescing, _) => self.physical.take_moves(id, reply, process, conditions),
+            (Cause::Released | Cause::AddedRss, _) => {}
             (Cause::Bloat, _) => self.recovery_due = Some(conditions.now),
             _ => self.promoter.hasten(conditions.now.max(conditions.rate.ready_at())),
         }

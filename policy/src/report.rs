@@ -26,6 +26,8 @@ pub struct ProcessReport {
     /// Of what is huge.
     pub gigantic: Bytes,
     pub added: Bytes,
+    /// Released from huge pages that are not split yet. It is held, and not resident.
+    pub stranded: Bytes,
     pub overhead: Option<Overhead>,
     pub locality: Option<Locality>,
     pub contiguity: Option<Contiguity>,
@@ -148,7 +150,8 @@ impl Report<'_> {
         Some(ProcessReport {
             bytes_by_state,
             gigantic: process.ranges.mapped_bytes(),
-            added: process.regions.added(),
+            added: process.added.known(&process.regions),
+            stranded: process.partial.stranded(),
             overhead: process.meter.overhead(),
             locality: process.tables.as_ref().and_then(|keeper| keeper.locality),
             contiguity: process.locator.contiguity,
@@ -212,7 +215,7 @@ impl Report<'_> {
         let exclusion = conditions.exclusion(process);
         let inaction = conditions
             .inaction(process)
-            .or(conditions.host.clearing_is_harmful.then_some(State::HostSwapping));
+            .or(conditions.clearing_is_harmful(process).then_some(State::HostSwapping));
         let hold = conditions.hold(process, &self.ledger);
         move |state| {
             match state {

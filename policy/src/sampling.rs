@@ -47,6 +47,8 @@ pub(crate) struct Context<'a> {
     pub settings: &'a Sampling,
     pub criteria: Criteria,
     pub depth: Depth,
+    /// The process is only watched, so clearing must split nothing.
+    pub no_split: bool,
     /// The longest rest, stretched on hosts with many processes.
     pub steady_interval: Duration,
 }
@@ -148,6 +150,7 @@ impl Sampler {
                 self.phase = Phase::Survey;
                 Request::Survey { from: self.cursor, limit: SURVEY_LIMIT }
             }
+            Phase::Clear if context.no_split => Request::ClearAccessedNoSplit(self.window.clone()),
             Phase::Clear => Request::ClearAccessed(self.window.clone()),
             Phase::Read { .. } => Request::ReadAccessed(self.window.clone()),
         }

@@ -10,9 +10,10 @@ named_states! {
     Waiting "waiting" "queued for promotion"
     WouldPromote "would-promote" "would be huge by now, but this is a dry run"
     Measuring "measuring" "not watched for long enough yet"
-    HostSwapping "host-swapping" "cannot be watched while the host swaps, as that would send hot pages to swap"
+    HostSwapping "host-swapping" "cannot be watched while the host or its cgroup swaps, as that would send hot pages to swap"
     Cold "cold" "touched too little to gain from a huge page"
     Sparse "sparse" "in regions emptier than min_resident, which a huge page would bloat"
+    LazyFree "lazy-free" "in regions with pages given up by MADV_FREE, which a huge page would make dirty again"
     Ballooned "ballooned" "in regions of a virtual machine that have holes, which may be its balloon's"
     Unstable "unstable" "in regions that lost pages a moment ago"
     CoolingDown "cooling-down" "lost its huge page soon after promotion; each repeat waits longer"
@@ -26,6 +27,7 @@ named_states! {
     Refused "refused" "the kernel refused without a reason; retried ever more rarely"
     Stack "stack" "thread stacks"
     NoHugePage "madv-nohugepage" "the program opted this mapping out with MADV_NOHUGEPAGE"
+    NotAdvised "not-advised" "the process allows huge pages only under MADV_HUGEPAGE, as MemoryTHP=madvise sets it"
     Userfaultfd "userfaultfd" "registered with userfaultfd, whose owner handles its faults"
     ReadOnly "read-only" "in mappings that are not writable"
     AddedRss "max-added-rss" "filling the holes would grow the process past max_added_rss"
@@ -35,10 +37,12 @@ named_states! {
     MemoryPressure "memory-pressure" "the host or one of its cgroups is short of memory"
     LimitUnreadable "limit-unreadable" "has holes to fill, and its cgroup's limit cannot be read"
     Fragmented "fragmented" "no huge page is free without reclaim or a stall; backing off"
+    NodeFull "node-full" "its NUMA node could give a huge page only by evicting other memory; retried ever more rarely"
     Stuck "stuck" "a kernel call on this process has not returned"
     ThpDisabled "thp-disabled" "the process set or inherited PR_SET_THP_DISABLE"
     ThpNever "host-thp-never" "the host says enabled=never; promotion.override_never overrides it"
-    RealTime "real-time" "the process has a real-time thread, which a promotion could delay"
+    RealTime "real-time" "a thread is real-time, or on an isolated or nohz_full CPU, and must not be interrupted"
+    MainThreadExited "main-thread-exited" "its main thread has exited, and a stock kernel then refuses to change its pages"
     LeftAlone "left-alone" "Redis and its kin fork for snapshots and suffer from huge pages; name it in a rule or with --pid to manage it"
     Unavailable "unavailable" "the daemon is not able to promote this; see hugepagectl status"
     PolicyOff "policy-off" "promotion.policy is off"
@@ -62,6 +66,7 @@ impl From<Barrier> for State {
             Barrier::Stack => Self::Stack,
             Barrier::Userfaultfd => Self::Userfaultfd,
             Barrier::ReadOnly => Self::ReadOnly,
+            Barrier::NotAdvised => Self::NotAdvised,
         }
     }
 }

@@ -37,6 +37,28 @@ pub enum Order {
         regions: Range<u64>,
         keep: u64,
     },
+    /// The same, with `MADV_FREE`.
+    FreeLazily {
+        regions: Range<u64>,
+        keep: u64,
+    },
+    /// Moves the regions with `mremap`, so that the first is `to`.
+    Remap {
+        regions: Range<u64>,
+        to: u64,
+    },
+    /// The same to a page that starts no region. They are not verified there.
+    RemapUnaligned {
+        regions: Range<u64>,
+        to: u64,
+    },
+    /// Unmaps all but the first `keep` pages of each region.
+    UnmapTails {
+        regions: Range<u64>,
+        keep: u64,
+    },
+    /// Maps shared anonymous memory over these regions.
+    Share(Range<u64>),
     /// From now on, keeps reading every filled page of these regions and of no other.
     Heat(Vec<u64>),
     /// From now on, does this without a pause.
@@ -48,9 +70,20 @@ pub enum Order {
     Unmap(u64),
     /// Holds a kernel reference on the region's first page.
     Pin(u64),
+    /// Drops all such references.
+    Unpin,
     Lock(Range<u64>),
     RegisterUserfaultfd(Range<u64>),
     DisableThp(bool),
+    /// Replies 1 if the kernel has `PR_THP_DISABLE_EXCEPT_ADVISED`.
+    DisableThpExceptAdvised,
+    /// Runs a thread on these regions as its stack, with a guard marker at the bottom, as glibc 2.42
+    /// makes one. Replies 1 if the kernel has such markers.
+    StackWithMarker(Range<u64>),
+    /// The other threads go on, and take no more orders.
+    ExitMainThread,
+    /// Creates a virtual machine with no vCPU, which registers an MMU notifier as a GPU's driver does.
+    RegisterNotifier,
     /// One thread only, and not the main one.
     RunInRealTime,
     /// Replies with the PID of a child that only waits.

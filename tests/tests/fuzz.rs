@@ -101,7 +101,7 @@ fn the_hosts_files_are_read_or_refused() {
         let lineage =
             MemoryHierarchy::read(root.path()).map(|all| all.lineage(&Membership::parse("0::/a")));
         HostMemory::read(root.path()).is_ok()
-            & lineage.is_ok_and(|lineage| lineage[0].usage().is_ok())
+            & lineage.is_ok_and(|lineage| lineage[0].usage(Default::default()).is_ok())
     };
     files.iter().for_each(|(name, text)| write(name, text.as_bytes()));
     let mut refused = 0;

@@ -52,6 +52,7 @@ fn process_table(processes: &[Process]) -> String {
             size(process.huge_bytes),
             or_dash((process.gigantic_bytes > 0).then(|| size(process.gigantic_bytes)).as_ref()),
             size(process.waiting_bytes),
+            or_dash((process.stranded_bytes > 0).then(|| size(process.stranded_bytes)).as_ref()),
             or_dash(process.contiguity.as_ref().map(runs).as_ref()),
             or_dash(process.page_tables.as_ref().map(tables).as_ref()),
             or_dash(process.replicas.as_ref().map(replicas).as_ref()),
@@ -69,6 +70,7 @@ fn process_table(processes: &[Process]) -> String {
             ">HUGE",
             ">AS 1G?",
             ">WAITING",
+            ">STRANDED?",
             ">RUNS: TOP 32, 128?",
             ">LOCAL TABLES?",
             "REPLICAS?",
@@ -100,6 +102,12 @@ pub fn explanation(explanation: &Explanation) -> String {
         process_table(&explanation.processes),
         table([">SIZE", ">SHARE", "STATE", "MEANING"], rows),
     ];
+    if explanation.stranded_bytes > 0 {
+        parts.push(format!(
+            "Stranded: {} more is held, though RSS does not show it. It was released from huge pages that are not split yet.\n",
+            size(explanation.stranded_bytes)
+        ));
+    }
     parts.extend(guest_table(&explanation.processes));
     let replica_lines: String = explanation.processes.iter().filter_map(replica_line).collect();
     parts.extend(Some(replica_lines).filter(|lines| !lines.is_empty()));

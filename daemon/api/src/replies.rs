@@ -99,6 +99,8 @@ pub struct Process {
     pub gigantic_bytes: u64,
     pub waiting_bytes: u64,
     pub added_rss_bytes: u64,
+    /// Released from huge pages that are not split yet. It is held, and not resident.
+    pub stranded_bytes: u64,
     /// The state that holds the most memory which is neither huge nor waiting.
     pub main_reason: Option<String>,
     pub overhead: Option<Overhead>,
@@ -224,6 +226,8 @@ pub struct Progress {
 pub struct Explanation {
     pub processes: Vec<Process>,
     pub resident_bytes: u64,
+    /// Held beyond that, as for [`Process::stranded_bytes`].
+    pub stranded_bytes: u64,
     pub bytes_by_state: BTreeMap<String, u64>,
     /// What each of those states means.
     pub meanings: BTreeMap<String, String>,

@@ -150,7 +150,7 @@ impl Entry {
             samples.is_sorted_by(|a, b| a.region < b.region)
                 && samples
                     .iter()
-                    .all(|sample| span.contains(sample.region) && fits(sample.resident))
+                    .all(|sample| span.contains(sample.region) && fits(sample.mapped()))
         };
         match self {
             Self::Replied(_, Reply::Surveyed(survey)) => {
@@ -172,9 +172,10 @@ impl Entry {
             Self::Replied(_, Reply::Read(samples)) => {
                 lie_in(samples, Span { start: Region::FIRST, end: Region::END })
             }
-            Self::Replied(_, Reply::Promoted(results) | Reply::Demoted(results)) => {
-                results.iter().filter_map(|result| result.outcome.ok()).all(fits)
-            }
+            Self::Replied(
+                _,
+                Reply::Promoted(results) | Reply::Demoted(results) | Reply::PartialSplit(results),
+            ) => results.iter().filter_map(|result| result.outcome.ok()).all(fits),
             Self::Replied(_, Reply::Zeroes(counts)) => {
                 counts.iter().filter_map(|count| count.pages.ok()).all(fits)
             }

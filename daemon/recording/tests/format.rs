@@ -22,7 +22,7 @@ fn requests() -> Vec<Request> {
         Request::Survey { from: REGION, limit: 9 },
         Request::ClearAccessed(vec![REGION]),
         Request::ReadAccessed(vec![REGION]),
-        Request::MeasureOverhead { regions: vec![REGION], window: TOOK },
+        Request::MeasureOverhead { regions: vec![REGION], window: TOOK, no_split: false },
         Request::Promote(
             sites
                 .map(|site| PromotionOrder {
@@ -50,6 +50,7 @@ fn requests() -> Vec<Request> {
             excludes_khugepaged: true,
             fault: Some(fault),
             pools_tables: false,
+            fault_limit: None,
         })
     }));
     all
@@ -77,6 +78,7 @@ fn replies() -> Vec<Reply> {
         running_on: NodeSet::from_iter([Node(1)]),
         memory_allowed: NodeSet::from_iter([Node(2)]),
         vcpus: 0,
+        is_unadvisable: false,
     };
     let result = |outcome| ActionResult { region: REGION, outcome, took: TOOK };
     let mut runs = RunLengths::default();
@@ -214,7 +216,12 @@ fn every_entry() -> Vec<Entry> {
         }),
         Entry::Memory(
             usages
-                .map(|usage| MemoryReading { domain: DomainId(1), usage, stalled: Some(Share(5)) })
+                .map(|usage| MemoryReading {
+                    domain: DomainId(1),
+                    usage,
+                    stalled: Some(Share(5)),
+                    is_swapping: false,
+                })
                 .into(),
         ),
         Entry::Resized(ID),

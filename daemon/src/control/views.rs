@@ -109,6 +109,7 @@ impl Daemon {
             replicas: process.replicas.as_ref().map(replicas::describe),
             waiting_bytes: process.bytes_in(State::Waiting).0,
             added_rss_bytes: process.added.0,
+            stranded_bytes: process.stranded.0,
             main_reason: reasons
                 .max_by_key(|(_, bytes)| **bytes)
                 .map(|(state, _)| state.name().into()),
@@ -138,6 +139,7 @@ impl Daemon {
         for (id, member) in self.find(caller, subject)? {
             let process = account(&report, id, member);
             add_up(&mut total, &process);
+            explanation.stranded_bytes += process.stranded.0;
             explanation.processes.push(self.row(id, member, &process));
             for range in report.ranges(id) {
                 *explanation.gigabytes_by_state.entry(range.state.into()).or_default() += 1;

@@ -175,6 +175,11 @@ fn describe_rules(sheet: &Sheet, rows: &[Row<'_>]) {
         "Resident memory, by the states of explain.",
         &["rule", "state"],
     );
+    let stranded = sheet.gauge(
+        "stranded_bytes",
+        "Memory released from huge pages that are not split yet. It is held, and not part of RSS.",
+        &["rule"],
+    );
     let added = sheet.gauge(
         "added_rss_now_bytes",
         "Holes that promotions have filled and that are still resident.",
@@ -200,6 +205,7 @@ fn describe_rules(sheet: &Sheet, rows: &[Row<'_>]) {
     for &Row { rule, ref process, .. } in rows {
         add_up(totals.entry(rule).or_default(), process);
         added.add(&[rule], process.added.0);
+        stranded.add(&[rule], process.stranded.0);
         process.fault.iter().for_each(|size| faults.add(&[rule, size.name()], 1));
         if let Some(Locality { tables, local, .. }) = process.locality {
             places.add(&[rule, "local"], local);

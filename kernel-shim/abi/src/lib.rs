@@ -33,8 +33,8 @@ pub use replicas::{
     ReplicaLayout, ReplicaOrder, ReplicaRefusal, Transfer, VcpuNodes,
 };
 pub use request::{
-    ActionResult, Failure, FaultSize, Governance, Placement, ProcessId, PromotionOrder, Refusal,
-    Reply, Request, Site, ZeroCount,
+    ActionResult, Failure, FaultSize, Governance, PartialPages, Placement, ProcessId,
+    PromotionOrder, Refusal, Reply, Request, Site, ZeroCount,
 };
 pub use sample::{Access, Barrier, Footprint, RegionSample, Survey};
 pub use size::{Bytes, PAGES_PER_REGION, REGIONS_PER_GIGABYTE, Share};

@@ -14,7 +14,7 @@ impl DomainId {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Usage {
-    /// `used` leaves out file cache, which the kernel can reclaim.
+    /// `used` leaves out the caches that the kernel can reclaim.
     Limited {
         used: Bytes,
         limit: Bytes,
@@ -29,4 +29,7 @@ pub struct MemoryReading {
     pub usage: Usage,
     /// The share of the last ten seconds in which some task waited for memory, where PSI tells.
     pub stalled: Option<Share>,
+    /// Of a cgroup: its limit sends pages to swap. Of the host: it or some cgroup does.
+    #[serde(default)]
+    pub is_swapping: bool,
 }

@@ -25,21 +25,33 @@ pub enum Request {
         from: Region,
         limit: usize,
     },
-    /// Regions are in address order.
+    /// Regions are in address order. Clearing may split a large folio that base entries map.
     ClearAccessed(Vec<Region>),
+    /// The same, less the regions where it would.
+    ClearAccessedNoSplit(Vec<Region>),
     /// Regions are in address order.
     ReadAccessed(Vec<Region>),
     /// Read the process's PMU counters, or else probe these regions, which are in address order.
     MeasureOverhead {
         regions: Vec<Region>,
         window: Duration,
+        /// As for [`Self::ClearAccessedNoSplit`].
+        #[serde(default)]
+        no_split: bool,
     },
+    /// Close its PMU counters, until the next measurement.
+    StopCounting,
     Promote(Vec<PromotionOrder>),
     /// Look for zero-filled base pages in these huge pages. Changes nothing.
     CountZeroes(Vec<Region>),
-    /// Split these huge pages, or what is left of them, and free their zero-filled base pages where
-    /// the kernel can.
+    /// The same, never by a sample.
+    CountAllZeroes(Vec<Region>),
+    /// Split these huge pages, and free their zero-filled base pages where the kernel can.
     Demote(Vec<Region>),
+    /// Look in these regions for huge pages that base entries map. Changes nothing.
+    FindPartial(Vec<Region>),
+    /// Split those, which frees the parts that nothing maps.
+    SplitPartial(Vec<Region>),
     /// Holds until the next one, or until the backend is dropped.
     Govern(Governance),
     /// Move these huge pages into blocks of our reserve.
@@ -78,6 +90,9 @@ pub struct Governance {
     /// New page tables come from the pool.
     #[serde(default)]
     pub pools_tables: bool,
+    /// The most regions that `fault` makes huge, counted since the process was first governed.
+    #[serde(default)]
+    pub fault_limit: Option<u32>,
 }
 
 /// The page size at first touch.
@@ -152,6 +167,23 @@ pub enum Reply {
     Replicas(ReplicaCensus),
     Vcpus(VcpuNodes),
     Rehomed(Rehomed),
+    /// Governed with a limit on faults, of which so many have been granted.
+    FaultsGranted(u32),
+    /// Leaves out the regions that hold none.
+    Partial(Vec<PartialPages>),
+    PartialSplit(Vec<ActionResult>),
+    CountingStopped,
+}
+
+/// What is left in a region of huge pages that have lost their huge mapping, as when their owner
+/// has released a part. Each stays allocated and charged whole until it is split.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PartialPages {
+    pub region: Region,
+    /// Their base pages that no process maps, and that RSS therefore does not show.
+    pub stranded: u16,
+    /// Another process maps each of them too, so the kernel will not split them.
+    pub shared: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -205,10 +237,14 @@ pub enum Refusal {
     Cancelled,
     /// The kernel gave no usable reason, or claimed a success that it does not show.
     Unexplained,
+    /// A huge page would make its lazily freed pages dirty again.
+    LazyFree,
+    /// Its NUMA node could give a huge page only by evicting.
+    NodeFull,
 }
 
 impl Refusal {
-    pub const ALL: [Self; 22] = [
+    pub const ALL: [Self; 25] = [
         Self::AlreadyHuge,
         Self::NotHuge,
         Self::Unmapped,
@@ -231,6 +267,9 @@ impl Refusal {
         Self::WrongNode,
         Self::Cancelled,
         Self::Unexplained,
+        Self::Barred(Barrier::NotAdvised),
+        Self::LazyFree,
+        Self::NodeFull,
     ];
     pub const fn name(self) -> &'static str {
         match self {
@@ -247,6 +286,9 @@ impl Refusal {
             Self::Barred(Barrier::Stack) => "stack",
             Self::Barred(Barrier::Userfaultfd) => "userfaultfd",
             Self::Barred(Barrier::ReadOnly) => "read-only",
+            Self::Barred(Barrier::NotAdvised) => "not-advised",
+            Self::LazyFree => "lazy-free",
+            Self::NodeFull => "node-full",
             Self::ThpDisabled => "thp-disabled",
             Self::NoHugePageFree => "fragmented",
             Self::CgroupFull => "cgroup-full",

@@ -24,6 +24,8 @@ pub enum Barrier {
     Stack,
     Userfaultfd,
     ReadOnly,
+    /// It lacks `MADV_HUGEPAGE`, under `PR_THP_DISABLE_EXCEPT_ADVISED`.
+    NotAdvised,
 }
 
 /// One region of private anonymous memory. Counts are in 4 KiB pages.
@@ -31,7 +33,8 @@ pub enum Barrier {
 pub struct RegionSample {
     pub region: Region,
     pub huge: bool,
-    /// Backed by memory of its own: mappings of the zero page are holes.
+    /// Backed by memory of its own: mappings of the zero page are holes, and so are lazily freed
+    /// base pages.
     pub resident: u16,
     /// Resident, and mapped elsewhere too.
     pub shared: u16,
@@ -50,6 +53,9 @@ pub struct RegionSample {
     pub heads_gigabyte: bool,
     /// It is part of a 1 GiB page.
     pub gigantic: bool,
+    /// Given up with `MADV_FREE`, and not written since.
+    #[serde(default)]
+    pub lazy_free: u16,
 }
 
 impl RegionSample {
@@ -69,7 +75,19 @@ impl RegionSample {
             node: None,
             heads_gigabyte: false,
             gigantic: false,
+            lazy_free: 0,
         }
+    }
+
+    /// So many of its resident pages have turned out to be lazily freed.
+    pub const fn with_lazy_free(self, pages: u16) -> Self {
+        let resident = if self.huge { self.resident } else { self.resident.saturating_sub(pages) };
+        Self { resident, lazy_free: pages, ..self }
+    }
+
+    /// What it adds to RSS.
+    pub const fn mapped(&self) -> u16 {
+        if self.huge { self.resident } else { self.resident.saturating_add(self.lazy_free) }
     }
 
     pub const fn holes(&self) -> u16 {
@@ -87,6 +105,7 @@ pub struct Footprint {
     /// Of all its threads, in user mode.
     pub cpu_time: Duration,
     pub thp_disabled: bool,
+    /// A thread has a real-time policy, or runs on an isolated or `nohz_full` CPU.
     pub real_time: bool,
     /// Where its threads ran last, and where its cpuset allows memory. Empty on a host with one node.
     pub running_on: NodeSet,
@@ -94,6 +113,9 @@ pub struct Footprint {
     /// Of the KVM guest that it runs.
     #[serde(default)]
     pub vcpus: u16,
+    /// Its main thread has exited, and so this kernel takes no advice about its memory.
+    #[serde(default)]
+    pub is_unadvisable: bool,
 }
 
 /// One slice of an address space.

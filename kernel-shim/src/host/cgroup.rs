@@ -103,7 +103,33 @@ impl MemoryCgroup {
         )
     }
 
-    pub fn usage(&self) -> Result<Usage> {
+    fn file(&self, v1: &str, v2: &str) -> Option<String> {
+        read_text(self.folder.as_ref()?.join(if self.version == Version::V1 { v1 } else { v2 }))
+            .ok()
+    }
+
+    /// How often its own limit has made it reclaim.
+    pub fn limit_hits(&self) -> Option<u64> {
+        let text = self.file("memory.failcnt", "memory.events.local")?;
+        match self.version {
+            Version::V1 => text.trim().parse().ok(),
+            Version::V2 => field(&text, "high")?.checked_add(field(&text, "max")?),
+        }
+    }
+
+    /// True also where swap is not accounted.
+    pub fn may_hold_swap(&self) -> bool {
+        let swap =
+            self.file("memory.stat", "memory.swap.current").and_then(|text| match self.version {
+                Version::V1 => field(&text, "total_swap"),
+                Version::V2 => text.trim().parse().ok(),
+            });
+        swap != Some(0)
+    }
+
+    /// Version 1 does not tell how much of its kernel memory is reclaimable. That is taken to be all
+    /// of it, up to the host's reclaimable slab.
+    pub fn usage(&self, hosts_reclaimable_slab: Bytes) -> Result<Usage> {
         let Some(folder) = &self.folder else {
             return Err(Error::Unsupported("no cgroup mount shows it".into()));
         };
@@ -117,7 +143,7 @@ impl MemoryCgroup {
             Version::V1 => (
                 size("memory.limit_in_bytes")?,
                 "memory.usage_in_bytes",
-                ["total_active_file", "total_inactive_file"],
+                &["total_active_file", "total_inactive_file"][..],
             ),
             Version::V2 => {
                 let limit = match size("memory.max") {
@@ -127,14 +153,19 @@ impl MemoryCgroup {
                     }
                     max => max?.min(size("memory.high")?),
                 };
-                (limit, "memory.current", ["active_file", "inactive_file"])
+                (limit, "memory.current", &["active_file", "inactive_file", "slab_reclaimable"][..])
             }
         };
         if limit >= V1_UNLIMITED {
             return Ok(Usage::Unlimited);
         }
         let stat = read_text(folder.join("memory.stat"))?;
-        let cache = cache_keys.iter().filter_map(|key| field(&stat, key)).map(Bytes).sum();
+        let mut cache: Bytes =
+            cache_keys.iter().filter_map(|key| field(&stat, key)).map(Bytes).sum();
+        if self.version == Version::V1 {
+            cache +=
+                size("memory.kmem.usage_in_bytes").unwrap_or_default().min(hosts_reclaimable_slab);
+        }
         Ok(Usage::Limited { used: size(charged)?.saturating_sub(cache), limit })
     }
 }
@@ -151,7 +182,7 @@ mod tests {
         let root = fixture(files);
         let lineage =
             MemoryHierarchy::read(root.path()).unwrap().lineage(&Membership::parse(membership));
-        lineage.iter().map(|cgroup| cgroup.usage().ok()).collect()
+        lineage.iter().map(|cgroup| cgroup.usage(Bytes(600)).ok()).collect()
     }
 
     fn limited(used: u64, limit: u64) -> Option<Usage> {
@@ -192,6 +223,26 @@ mod tests {
             usages(&files, "4:memory:/pod/app\n0::/\n"),
             [Some(Usage::Unlimited), limited(950, 1000)]
         );
+    }
+
+    #[test]
+    fn case_32_reclaimable_slab_is_not_in_use() {
+        let v2 = [
+            V2_MOUNT,
+            ("cg/memory.max", "1000\n"),
+            ("cg/memory.high", "max\n"),
+            ("cg/memory.current", "990\n"),
+            ("cg/memory.stat", "slab_reclaimable 700\nslab_unreclaimable 90\nslab 790\n"),
+        ];
+        assert_eq!(usages(&v2, "0::/\n"), [limited(290, 1000)]);
+        let v1 = [
+            ("proc/self/mountinfo", "31 1 0:27 / /cg rw - cgroup cgroup rw,memory\n"),
+            ("cg/memory.limit_in_bytes", "1000\n"),
+            ("cg/memory.usage_in_bytes", "990\n"),
+            ("cg/memory.kmem.usage_in_bytes", "790\n"),
+            ("cg/memory.stat", "total_active_file 10\n"),
+        ];
+        assert_eq!(usages(&v1, "4:memory:/\n"), [limited(380, 1000)]);
     }
 
     #[test]

@@ -1,14 +1,18 @@
 //! Readers of host-wide state. Each takes the root folder, so that tests can aim it at fixtures.
 
 mod cgroup;
+mod isolation;
 mod memory;
+mod node_room;
 mod physical;
 mod ram_map;
 mod thp;
 mod topology;
 
 pub use cgroup::{Membership, MemoryCgroup, MemoryHierarchy};
-pub use memory::HostMemory;
+pub(crate) use isolation::IsolatedCpus;
+pub use memory::{HostMemory, ReclaimCounts};
+pub(crate) use node_room::full_nodes;
 pub(crate) use physical::{PhysicalLayout, read_nodes, read_zones};
 pub use ram_map::RamMap;
 pub use thp::{ThpMode, require_supported};

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use hugepaged_abi::{Barrier, Bytes, Region, Span, VirtAddr};
 
+use crate::pagemap::Entry;
 use crate::{Result, Target, sys};
 
 /// An inaccessible mapping up to this size may be the guard below a thread's stack.
@@ -23,8 +24,12 @@ pub(crate) mod vm {
     pub const UFFD_MISSING: u64 = 0x200;
     pub const UFFD_WP: u64 = 0x1000;
     pub const LOCKED: u64 = 0x2000;
+    pub const HUGEPAGE: u64 = 0x2000_0000;
     pub const NOHUGEPAGE: u64 = 0x4000_0000;
     pub const MERGEABLE: u64 = 0x8000_0000;
+    /// These two are not the kernel's: `smaps` shows some `LazyFree`, or `THPeligible: 0`.
+    pub const HAS_LAZY_FREE: u64 = 1 << 63;
+    pub const INELIGIBLE: u64 = 1 << 62;
 }
 
 /// A private anonymous mapping.
@@ -42,7 +47,7 @@ impl Mapping {
             && Bytes(self.end.0 - self.start.0) <= MAX_GUARD
     }
 
-    fn barrier(&self) -> Option<Barrier> {
+    fn barrier(&self, only_advised: bool) -> Option<Barrier> {
         let has = |flags| self.flags & flags != 0;
         // This one goes first, as it also bars splitting.
         if has(vm::UFFD_MISSING | vm::UFFD_WP) {
@@ -51,8 +56,10 @@ impl Mapping {
             Some(Barrier::Stack)
         } else if has(vm::NOHUGEPAGE) {
             Some(Barrier::NoHugePage)
+        } else if !has(vm::WRITE) {
+            Some(Barrier::ReadOnly)
         } else {
-            (!has(vm::WRITE)).then_some(Barrier::ReadOnly)
+            (only_advised && !has(vm::HUGEPAGE)).then_some(Barrier::NotAdvised)
         }
     }
 }
@@ -61,8 +68,8 @@ impl Mapping {
 pub(crate) struct Mappings {
     /// In address order.
     pub anonymous: Vec<Mapping>,
-    /// KVM or a device has page tables of its own for this memory.
-    pub secondary_mmu: bool,
+    /// The process is under `PR_THP_DISABLE_EXCEPT_ADVISED`.
+    pub only_advised: bool,
     pub vcpus: u16,
 }
 
@@ -90,19 +97,26 @@ pub(crate) struct Area {
     pub locked: bool,
     /// By KSM.
     pub mergeable: bool,
+    /// Only `smaps` tells this.
+    pub has_lazy_free: bool,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Layout {
     pub areas: Vec<Area>,
-    pub secondary_mmu: bool,
+    /// Mappings of any size under userfaultfd.
+    userfaultfd: Vec<Mapping>,
     pub vcpus: u16,
     pub guest_ram: Vec<Span>,
 }
 
 impl Layout {
     /// `stack_tops` is called at most once, and returns sorted addresses.
-    fn new(mappings: &Mappings, stack_tops: impl Fn() -> Vec<VirtAddr>) -> Self {
+    fn new(
+        mappings: &Mappings,
+        is_marker: impl Fn(VirtAddr) -> bool,
+        stack_tops: impl Fn() -> Vec<VirtAddr>,
+    ) -> Self {
         let mut tops = None;
         let mut areas = Vec::new();
         let mut below: Option<&Mapping> = None;
@@ -110,9 +124,12 @@ impl Layout {
             let is_guarded = below.replace(mapping).is_some_and(|below| below.guards(mapping));
             let span = Span::within(mapping.start, mapping.end);
             let Some(span) = span.filter(|_| mapping.flags & vm::READ != 0) else { continue };
-            let [locked, mergeable] =
-                [vm::LOCKED, vm::MERGEABLE].map(|flag| mapping.flags & flag != 0);
-            let area = Area { span, barrier: mapping.barrier(), locked, mergeable };
+            let [locked, mergeable, has_lazy_free] = [vm::LOCKED, vm::MERGEABLE, vm::HAS_LAZY_FREE]
+                .map(|flag| mapping.flags & flag != 0);
+            let barrier = mapping.barrier(mappings.only_advised);
+            let area = Area { span, barrier, locked, mergeable, has_lazy_free };
+            // From glibc 2.42 on, the guard is a marker in the stack's own mapping.
+            let is_guarded = is_guarded || is_marker(mapping.start);
 
             // The kernel merges a stack with a like mapping above it, so a stack ends at its thread's
             // descriptor, not at the end of its mapping.
@@ -130,8 +147,15 @@ impl Layout {
             }
             areas.extend(span.from(stack_end).map(|span| Area { span, ..area }));
         }
-        let Mappings { secondary_mmu, vcpus, .. } = *mappings;
-        Self { areas, secondary_mmu, vcpus, guest_ram: mappings.guest_ram() }
+        let is_registered = |it: &Mapping| it.barrier(false) == Some(Barrier::Userfaultfd);
+        let userfaultfd = mappings.anonymous.iter().copied().filter(is_registered).collect();
+        Self { areas, userfaultfd, vcpus: mappings.vcpus, guest_ram: mappings.guest_ram() }
+    }
+
+    /// What rules out a split anywhere in the region, which need not lie in one mapping.
+    pub fn split_barrier(&self, region: Region) -> Option<Barrier> {
+        let overlaps = |it: &Mapping| it.start < region.next().start() && region.start() < it.end;
+        self.userfaultfd.iter().any(overlaps).then_some(Barrier::Userfaultfd)
     }
 
     pub fn area_of(&self, region: Region) -> Option<&Area> {
@@ -167,7 +191,8 @@ impl LayoutCache {
         {
             return Ok(Arc::clone(layout));
         }
-        let layout = Arc::new(Layout::new(&read()?, || stack_tops(target)));
+        let is_marker = |page| target.pagemap.entry(page).is_ok_and(Entry::is_swapped);
+        let layout = Arc::new(Layout::new(&read()?, is_marker, || stack_tops(target)));
         *latest = Some((Instant::now(), Arc::clone(&layout)));
         Ok(layout)
     }
@@ -184,7 +209,7 @@ mod tests {
             |&(start, end, flags)| Mapping { start: VirtAddr(start), end: VirtAddr(end), flags };
         let mappings =
             Mappings { anonymous: anonymous.iter().map(mapping).collect(), ..Default::default() };
-        let layout = Layout::new(&mappings, || vec![VirtAddr(stack_top)]);
+        let layout = Layout::new(&mappings, |_| false, || vec![VirtAddr(stack_top)]);
         layout.areas.iter().map(|a| (a.span.start.0, a.span.end.0, a.barrier)).collect()
     }
 

@@ -79,6 +79,13 @@ struct Counters {
 #[derive(Debug, Default)]
 pub(crate) struct CounterCache(Mutex<Option<Counters>>);
 
+impl CounterCache {
+    /// Gives the hardware's counters back to others.
+    pub fn close(&self) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = None;
+    }
+}
+
 pub(crate) struct Pmu {
     events: WalkEvents,
     descriptors: Arc<AtomicUsize>,
@@ -139,7 +146,10 @@ impl Pmu {
         let counters = cache.as_mut()?;
         let counts = counters.threads.iter_mut().filter_map(|meters| read_thread(meters));
         let total = counts.reduce(|sum, (cycles, walks)| (sum.0 + cycles, sum.1 + walks));
-        if let Some(first) = counters.next_turn {
+        if total.is_none() {
+            // The caller knows of open counters only by a count, and so would never close these.
+            *cache = None;
+        } else if let Some(first) = counters.next_turn {
             *cache = None;
             *cache = self.open(target, first);
         }

@@ -16,14 +16,20 @@ use hugepaged_abi::{
 use hugepaged_mmshim::Device;
 use hugepaged_mmshim::abi::{self, Status};
 
-use crate::host::Topology;
+use crate::host::{IsolatedCpus, Topology};
 use crate::layout::{Area, Layout, Mappings, smaps};
+use crate::nodes::PagesByNode;
 use crate::paging::{Governing, Paging, Placing};
 use crate::sampling::{Detail, Sampling, Scan};
 use crate::stock::Locator;
 use crate::{Backend, Capability, Error, Result, Target};
 
-const NEEDED: u64 = abi::CAP_SCAN | abi::CAP_PROMOTE | abi::CAP_DEMOTE | abi::CAP_FRAMES;
+const NEEDED: u64 = abi::CAP_SCAN
+    | abi::CAP_PROMOTE
+    | abi::CAP_DEMOTE
+    | abi::CAP_FRAMES
+    | abi::CAP_LAZY_FREE
+    | abi::CAP_LIMIT_FAULTS;
 /// Calls in one scan. Each is bounded, so this bounds the scan.
 const CALL_LIMIT: usize = 4096;
 
@@ -41,7 +47,7 @@ pub(crate) fn probe() -> Option<Result<Backend>> {
     let has = |wanted| capabilities & wanted == wanted;
     if !has(NEEDED) {
         return Some(Err(Error::Unsupported(
-            "/dev/mmshim cannot scan, promote, demote and count".into(),
+            "/dev/mmshim is from an older patch; rebuild the kernel with this release's".into(),
         )));
     }
     let shim = Shim(Arc::new(device));
@@ -60,6 +66,8 @@ pub(crate) fn probe() -> Option<Result<Backend>> {
         table_pool: has(abi::CAP_TABLE_POOL).then(|| Box::new(shim.clone()) as _),
         scrubbing: has(abi::CAP_SCRUB).then(|| Box::new(shim.clone()) as _),
         topology: Topology::default(),
+        isolated: IsolatedCpus::default(),
+        needs_main_thread: false,
         has_gigantic_pages: has(abi::CAP_RESERVE | abi::CAP_GIGANTIC),
         governing: has(abi::CAP_GOVERN).then(|| Box::new(shim) as _),
         splitting_frees: true,
@@ -100,7 +108,9 @@ fn sample_of(report: &abi::Region, access: Access) -> RegionSample {
         node: report.node.try_into().ok().map(Node),
         heads_gigabyte: has(abi::REGION_HEAD) && !has(abi::REGION_EXECUTABLE),
         gigantic: has(abi::REGION_GIGANTIC),
+        lazy_free: 0,
     }
+    .with_lazy_free(report.lazy_free)
 }
 
 fn item_at(region: Region) -> abi::Item {
@@ -180,7 +190,7 @@ impl Sampling for Shim {
         detail: Detail,
     ) -> Result<Scan> {
         // For a KVM guest, each page's accessed bit takes the guest's MMU lock.
-        let with_access = detail == Detail::Access || !layout.secondary_mmu;
+        let with_access = detail == Detail::Access || layout.vcpus == 0;
         let flags = if with_access { abi::SCAN_ACCESSED } else { 0 };
         let mut samples = Vec::new();
         let mut calls = 0;
@@ -218,6 +228,7 @@ impl Paging for Shim {
         &self,
         target: &Target,
         order: PromotionOrder,
+        _: &PagesByNode,
     ) -> Result<Result<Option<u16>, Refusal>> {
         let mut items = [abi::Item { max_holes: order.max_holes, ..item_at(order.region) }];
         let flags = if order.may_reclaim { 0 } else { abi::PROMOTE_NO_RECLAIM };
@@ -244,6 +255,10 @@ impl Paging for Shim {
     }
 
     fn count_zeroes(&self, target: &Target, region: Region) -> Result<Result<u16, Refusal>> {
+        self.count_all_zeroes(target, region)
+    }
+
+    fn count_all_zeroes(&self, target: &Target, region: Region) -> Result<Result<u16, Refusal>> {
         let (reports, _) = self.scan_once(target, Span::single(region), abi::SCAN_ZEROES, 1)?;
         Ok(reports.first().map(|report| report.zero).ok_or(Refusal::Unmapped))
     }
@@ -284,7 +299,7 @@ impl Placing for Shim {
 }
 
 impl Governing for Shim {
-    fn govern(&self, target: &Target, governance: Governance) -> Result<()> {
+    fn govern(&self, target: &Target, governance: Governance) -> Result<Option<u32>> {
         let fault = match governance.fault {
             None => 0,
             Some(FaultSize::Base) => abi::GOVERN_FAULT_BASE,
@@ -293,8 +308,11 @@ impl Governing for Shim {
         };
         let khugepaged = if governance.excludes_khugepaged { abi::GOVERN_NO_KHUGEPAGED } else { 0 };
         let pool = if governance.pools_tables { abi::GOVERN_POOL_TABLES } else { 0 };
-        self.0
-            .govern(target.pidfd(), fault | khugepaged | pool)
-            .map_err(failure("MMSHIM_IOC_GOVERN"))
+        let (pidfd, flags) = (target.pidfd(), fault | khugepaged | pool);
+        let granted = match governance.fault_limit {
+            Some(limit) => self.0.govern_limited(pidfd, flags, limit).map(Some),
+            None => self.0.govern(pidfd, flags).map(|()| None),
+        };
+        granted.map_err(failure("MMSHIM_IOC_GOVERN"))
     }
 }

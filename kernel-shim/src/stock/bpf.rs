@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 use hugepaged_abi::{Bytes, Region, Span, VirtAddr};
+use libbpf_rs::btf::{Btf, types};
 use libbpf_rs::{ErrorKind, MapCore, MapFlags, MapHandle, ObjectBuilder};
 
 use crate::host::PhysicalLayout;
@@ -48,7 +49,8 @@ pub(super) struct RegionReport {
     pub read_only: u16,
     pub swapped: u16,
     pub edges: u16,
-    pad: [u16; 2],
+    pub clean: u16,
+    pub clean_index: u16,
 }
 
 impl RegionReport {
@@ -68,7 +70,8 @@ pub(super) struct MappingReport {
     pub end: u64,
     pub vm_flags: u64,
     pub anonymous: u32,
-    pub secondary_mmu: u32,
+    pub has_notifiers: u16,
+    pub only_advised: u16,
 }
 
 /// The walk's maps, which serve one caller at a time. A walk takes no lock, so none waits long.
@@ -96,7 +99,7 @@ fn explain(error: libbpf_rs::Error) -> Error {
 
 /// Reads an iterator's reports up to its last one, or to the end of the file.
 fn run<T: Pod>(program: &OwnedFd, target: &Target, is_last: fn(&T) -> bool) -> Result<Vec<T>> {
-    let mut iterator = sys::iterate_task(program.as_fd(), target.pid())
+    let mut iterator = sys::iterate_task(program.as_fd(), target.thread())
         .map_err(Error::call("attaching a BPF iterator"))?;
     let mut reports = Vec::new();
     let mut buffer = vec![T::zeroed(); ITERATOR_BUFFER / size_of::<T>()];
@@ -151,6 +154,13 @@ impl Reader {
             mappings: program("mappings")?,
             walker: Mutex::new(walker),
         })
+    }
+
+    /// Whether this kernel has `PR_THP_DISABLE_EXCEPT_ADVISED`, by the program's own test.
+    pub fn kernel_has_advised_mode() -> bool {
+        libbpf_rs::set_print(None);
+        Btf::from_path(BTF)
+            .is_ok_and(|btf| btf.type_by_name::<types::Enum<'_>>("tva_type").is_some())
     }
 
     pub fn mappings(&self, target: &Target) -> Result<Vec<MappingReport>> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use hugepaged_abi::{Access, Region, RegionSample, Span, VirtAddr};
 
 use super::bpf::{Reader, RegionReport};
-use super::{madvise, residency};
+use super::{lazy_free, madvise, residency};
 use crate::frame_flags::FrameFlags;
 use crate::layout::{Area, Layout, Mapping, Mappings, smaps};
 use crate::sampling::{Detail, Sampling, Scan};
@@ -21,13 +21,17 @@ const WALK_LIMIT: usize = 64;
 pub(super) struct BpfSampler {
     reader: Reader,
     flags: FrameFlags,
+    /// Whether `MADV_COLD` leaves a large folio alone when it covers all of it.
+    keeps_whole_folios: bool,
 }
 
 impl BpfSampler {
     pub fn probe(ourselves: &Target) -> Result<Self> {
         const FILLED: u16 = 300;
         madvise::require_cap_sys_nice()?;
-        let sampler = Self { reader: Reader::load(ourselves)?, flags: FrameFlags::open() };
+        let (reader, flags) = (Reader::load(ourselves)?, FrameFlags::open());
+        let keeps_whole_folios = madvise::cold_keeps_whole_folios(ourselves, &flags)?;
+        let sampler = Self { reader, flags, keeps_whole_folios };
         let scratch = Scratch::new(FILLED, 1)?;
         let cleared = madvise::mark_cold(ourselves, scratch.region())?;
         let (reports, _) = sampler.reader.scan(ourselves, &[Span::single(scratch.region())], 1)?;
@@ -41,7 +45,12 @@ impl BpfSampler {
     }
 
     /// A page that is mapped writable is private. Only pagemap can tell about the others.
-    fn sample(&self, target: &Target, report: &RegionReport) -> Result<Option<RegionSample>> {
+    fn sample(
+        &self,
+        target: &Target,
+        report: &RegionReport,
+        detail: Detail,
+    ) -> Result<Option<RegionSample>> {
         let region = report.region();
         let sample = if report.read_only == 0 {
             Some(RegionSample {
@@ -55,11 +64,26 @@ impl BpfSampler {
             let counted = residency::count(region, &target.pagemap.region(region)?, &self.flags);
             Some(RegionSample { resident: report.resident, ..counted })
         };
+        let lazy_free = self.lazy_free(target, report, detail)?;
         Ok(sample.map(|sample| RegionSample {
             access: Access::Touched(report.accessed),
             edges: report.edges,
-            ..sample
+            ..sample.with_lazy_free(lazy_free)
         }))
+    }
+
+    /// Pages that came back from swap are clean too. One page speaks for the rest, except before
+    /// an action.
+    fn lazy_free(&self, target: &Target, report: &RegionReport, detail: Detail) -> Result<u16> {
+        if report.clean == 0 {
+            return Ok(0);
+        }
+        if detail == Detail::Exact {
+            let entries = target.pagemap.region(report.region())?;
+            return Ok(lazy_free::count_marked(&entries, &self.flags).min(report.clean));
+        }
+        let entry = target.pagemap.entry(report.region().page(report.clean_index))?;
+        Ok(if lazy_free::is_marked(self.flags.of(entry.frame())) { report.clean } else { 0 })
     }
 }
 
@@ -70,8 +94,10 @@ impl Sampling for BpfSampler {
 
     fn mappings(&self, target: &Target) -> Result<Mappings> {
         let mut mappings = Mappings::default();
+        let mut has_notifiers = false;
         for report in self.reader.mappings(target)? {
-            mappings.secondary_mmu |= report.secondary_mmu != 0;
+            has_notifiers |= report.has_notifiers != 0;
+            mappings.only_advised |= report.only_advised != 0;
             // The iterator drops the lock between reads, so a mapping that grew can come twice.
             let seen_up_to = mappings.anonymous.last().map_or(0, |last| last.end.0);
             if report.anonymous != 0 && report.end > seen_up_to {
@@ -82,7 +108,7 @@ impl Sampling for BpfSampler {
                 });
             }
         }
-        if mappings.secondary_mmu {
+        if has_notifiers {
             // Only their names tell a vCPU's mappings from a device's.
             mappings.vcpus = smaps::read_without_flags(target)?.vcpus;
         }
@@ -95,7 +121,7 @@ impl Sampling for BpfSampler {
         _: &Layout,
         spans: &[Span],
         limit: usize,
-        _: Detail,
+        detail: Detail,
     ) -> Result<Scan> {
         let mut samples = Vec::new();
         let mut spans = spans.to_vec();
@@ -105,7 +131,7 @@ impl Sampling for BpfSampler {
             }
             let (reports, stopped_at) = self.reader.scan(target, &spans, limit - samples.len())?;
             for report in &reports {
-                samples.extend(self.sample(target, report)?);
+                samples.extend(self.sample(target, report, detail)?);
             }
             spans = spans.iter().filter_map(|span| span.from(stopped_at)).collect();
         }
@@ -113,7 +139,18 @@ impl Sampling for BpfSampler {
     }
 
     fn sees_accesses(&self, layout: &Layout, area: &Area) -> bool {
-        !layout.secondary_mmu && !area.locked
+        // A guest's accesses set bits only in KVM's tables. A device's do not use the CPU's TLB.
+        layout.vcpus == 0 && !area.locked
+    }
+
+    fn clearing_would_split(&self, target: &Target, region: Region) -> Result<bool> {
+        let (reports, _) = self.reader.scan(target, &[Span::single(region)], 1)?;
+        if reports.first().is_none_or(RegionReport::is_huge) {
+            return Ok(false);
+        }
+        let entries = target.pagemap.region(region)?;
+        let folios = self.flags.large_folios(&entries);
+        Ok(folios.iter().any(|folio| !(self.keeps_whole_folios && folio.is_whole_in(&entries))))
     }
 
     fn clear_accessed(&self, target: &Target, region: Region) -> Result<bool> {

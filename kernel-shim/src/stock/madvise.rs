@@ -1,10 +1,12 @@
 //! Changing another process's pages with `process_madvise`.
 
-use hugepaged_abi::{Bytes, PromotionOrder, Refusal, Region};
+use hugepaged_abi::{Bytes, PAGES_PER_REGION, PromotionOrder, Refusal, Region};
 use nix::errno::Errno;
 
-use super::zeroes;
+use super::{spread, zeroes};
 use crate::error::read_text;
+use crate::frame_flags::FrameFlags;
+use crate::nodes::PagesByNode;
 use crate::paging::Paging;
 use crate::scratch::Scratch;
 use crate::sys::{self, Advice};
@@ -28,9 +30,21 @@ fn advise(
     }
 }
 
-/// Clears the region's accessed bits. A huge page stays whole, as the advice covers all of it.
+/// Clears the region's accessed bits. A huge mapping stays whole, as the advice covers all of it.
 pub(super) fn mark_cold(target: &Target, region: Region) -> Result<bool> {
     Ok(advise(target, region, Bytes::REGION, Advice::Cold)?.is_ok())
+}
+
+/// Whether `MADV_COLD` spares a large folio that base entries map in full. Before Linux 6.10 it does
+/// not. If no huge page can be had to try it on, the answer is the cautious one.
+pub(super) fn cold_keeps_whole_folios(ourselves: &Target, flags: &FrameFlags) -> Result<bool> {
+    let scratch = Scratch::new(PAGES_PER_REGION, 1)?;
+    let region = scratch.region();
+    let _ = advise(ourselves, region, Bytes::REGION, Advice::Collapse)?;
+    scratch.map_by_base_entries()?;
+    mark_cold(ourselves, region)?;
+    let entries = ourselves.pagemap.region(region)?;
+    Ok(flags.large_folios(&entries).iter().any(|folio| folio.is_whole_in(&entries)))
 }
 
 /// Advice on our own memory needs no capability, so no probe would show this one missing.
@@ -88,25 +102,34 @@ impl Paging for Madvise {
         Ok(zeroes::estimate(target, region).ok_or(Refusal::Unreadable))
     }
 
+    fn count_all_zeroes(&self, target: &Target, region: Region) -> Result<Result<u16, Refusal>> {
+        Ok(zeroes::count(target, region).ok_or(Refusal::Unreadable))
+    }
+
     fn promote(
         &self,
         target: &Target,
         order: PromotionOrder,
+        pages: &PagesByNode,
     ) -> Result<Result<Option<u16>, Refusal>> {
-        let Err(errno) = advise(target, order.region, Bytes::REGION, Advice::Collapse)? else {
-            return Ok(Ok(None));
-        };
-        Ok(Err(match errno {
-            // ENOMEM also stands for a range that is no longer mapped.
-            Errno::ENOMEM
-                if !target.pagemap.region(order.region)?.iter().any(|e| e.is_present()) =>
-            {
-                Refusal::Unmapped
-            }
-            Errno::ENOMEM => Refusal::NoHugePageFree,
-            Errno::EBUSY => Refusal::CgroupFull,
-            Errno::EAGAIN => Refusal::Pinned,
-            _ => Refusal::Unexplained,
-        }))
+        let region = order.region;
+        Ok(spread::keeping_spread(target, region, pages, || collapse(target, region))?
+            .map(|()| None))
     }
+}
+
+fn collapse(target: &Target, region: Region) -> Result<Result<(), Refusal>> {
+    let Err(errno) = advise(target, region, Bytes::REGION, Advice::Collapse)? else {
+        return Ok(Ok(()));
+    };
+    Ok(Err(match errno {
+        // ENOMEM also stands for a range that is no longer mapped.
+        Errno::ENOMEM if !target.pagemap.region(region)?.iter().any(|e| e.is_present()) => {
+            Refusal::Unmapped
+        }
+        Errno::ENOMEM => Refusal::NoHugePageFree,
+        Errno::EBUSY => Refusal::CgroupFull,
+        Errno::EAGAIN => Refusal::Pinned,
+        _ => Refusal::Unexplained,
+    }))
 }

@@ -3,12 +3,13 @@
 mod bpf;
 mod bpf_sampler;
 mod census;
+mod lazy_free;
 mod locator;
 mod madvise;
 mod page_idle;
 mod pagemap_sampler;
-pub(crate) mod remnant;
 mod residency;
+mod spread;
 mod zeroes;
 
 use bpf_sampler::BpfSampler;
@@ -17,8 +18,9 @@ pub(crate) use locator::Locator;
 use madvise::Madvise;
 use page_idle::PageIdle;
 use pagemap_sampler::PagemapSampler;
+pub(crate) use spread::NodeDebts;
 
-use crate::host::Topology;
+use crate::host::{IsolatedCpus, Topology};
 use crate::paging::Paging;
 use crate::sampling::Sampling;
 use crate::{Backend, Capability, Result, SamplerChoice, Target};
@@ -44,6 +46,8 @@ pub(crate) fn probe(choice: SamplerChoice) -> Result<Backend> {
         table_pool: None,
         scrubbing: None,
         topology: Topology::default(),
+        isolated: IsolatedCpus::default(),
+        needs_main_thread: true,
         has_gigantic_pages: false,
         governing: None,
         pmu: None,
@@ -68,5 +72,5 @@ fn best_sampler(
     }
     let page_idle = (choice != SamplerChoice::Residency).then(|| PageIdle::probe(ourselves));
     tried.extend(page_idle.iter().map(|result| Capability::probed("page_idle", result)));
-    Box::new(PagemapSampler::new(page_idle.and_then(Result::ok)))
+    Box::new(PagemapSampler::new(ourselves, page_idle.and_then(Result::ok)))
 }

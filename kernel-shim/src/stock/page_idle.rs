@@ -6,25 +6,30 @@ use std::os::unix::fs::FileExt;
 
 use hugepaged_abi::{Frame, PAGES_PER_REGION};
 
+use crate::frame_flags::FrameFlags;
 use crate::pagemap::Entries;
 use crate::scratch::Scratch;
 use crate::{Error, Result, Target};
 
 const BITMAP: &str = "/sys/kernel/mm/page_idle/bitmap";
 
-pub(super) struct PageIdle(File);
+pub(super) struct PageIdle {
+    bitmap: File,
+    flags: FrameFlags,
+}
+
+/// For each private page, the frame whose bit tracks it.
+type Heads = [Option<Frame>; PAGES_PER_REGION as usize];
 
 /// A frame's word in the bitmap, as a file offset, and its bit in that word.
 fn place(frame: Frame) -> (u64, u64) {
     (frame.0 / 64 * 8, 1 << (frame.0 % 64))
 }
 
-/// The bits of a region's own frames, by word.
-fn words(entries: &Entries) -> BTreeMap<u64, u64> {
+/// The bits of these frames, by word.
+fn words(heads: &Heads) -> BTreeMap<u64, u64> {
     let mut words = BTreeMap::new();
-    for frame in
-        entries.iter().filter(|entry| entry.is_exclusive()).filter_map(|entry| entry.frame())
-    {
+    for &frame in heads.iter().flatten() {
         let (offset, bit) = place(frame);
         *words.entry(offset).or_default() |= bit;
     }
@@ -42,13 +47,13 @@ impl PageIdle {
             Err(error) if error.is_not_found() => {
                 Err(Error::Unsupported("the kernel lacks CONFIG_IDLE_PAGE_TRACKING".into()))
             }
-            result => result.map(Self),
+            result => result.map(|bitmap| Self { bitmap, flags: FrameFlags::open() }),
         }?;
         let scratch = Scratch::new(PAGES_PER_REGION, 1)?;
         let entries = ourselves.pagemap.region(scratch.region())?;
         bitmap.mark_idle(&entries)?;
         let touched = bitmap.touched(&entries)?.iter().filter(|&&page| page).count();
-        if words(&entries).is_empty() || touched > entries.len() / 2 {
+        if entries[0].frame().is_none() || touched > entries.len() / 2 {
             return Err(Error::Unsupported(
                 "our own pages do not become idle; this needs CAP_SYS_ADMIN".into(),
             ));
@@ -56,26 +61,34 @@ impl PageIdle {
         Ok(bitmap)
     }
 
+    /// Only the head of a large folio has a bit. Those of its tails always read as touched.
+    fn heads(&self, entries: &Entries) -> Heads {
+        let folios = self.flags.large_folios(entries);
+        entries.map(|entry| {
+            let own = entry.frame().filter(|_| entry.is_exclusive());
+            let folio = folios.iter().find(|folio| folio.contains(own));
+            folio.map(|folio| Frame(folio.0.start)).or(own)
+        })
+    }
+
     pub fn mark_idle(&self, entries: &Entries) -> Result<()> {
-        words(entries).into_iter().try_for_each(|(offset, bits)| {
+        words(&self.heads(entries)).into_iter().try_for_each(|(offset, bits)| {
             // The kernel counts no bytes for a word that memory ends in.
-            self.0.write_at(&bits.to_ne_bytes(), offset).map(drop).map_err(Error::file(BITMAP))
+            self.bitmap.write_at(&bits.to_ne_bytes(), offset).map(drop).map_err(Error::file(BITMAP))
         })
     }
 
     /// For each page, whether it was touched since it was marked.
     pub fn touched(&self, entries: &Entries) -> Result<[bool; PAGES_PER_REGION as usize]> {
-        let mut idle = words(entries);
+        let heads = self.heads(entries);
+        let mut idle = words(&heads);
         for (offset, bits) in &mut idle {
             // A word that memory ends in cannot be read, so its frames count as idle.
             let mut word = [u8::MAX; 8];
-            self.0.read_at(&mut word, *offset).map_err(Error::file(BITMAP))?;
+            self.bitmap.read_at(&mut word, *offset).map_err(Error::file(BITMAP))?;
             *bits = u64::from_ne_bytes(word);
         }
-        Ok(entries.map(|entry| {
-            let place = entry.frame().filter(|_| entry.is_exclusive()).map(place);
-            place.is_some_and(|(offset, bit)| idle[&offset] & bit == 0)
-        }))
+        Ok(heads.map(|head| head.map(place).is_some_and(|(offset, bit)| idle[&offset] & bit == 0)))
     }
 }
 
@@ -92,7 +105,8 @@ mod tests {
         let (present, exclusive) = (1 << 63, 1 << 56);
         let entries =
             std::array::from_fn(|index| bytemuck::cast(present | exclusive | (64 + index as u64)));
-        let touched = PageIdle(file).touched(&entries).unwrap();
+        let touched =
+            PageIdle { bitmap: file, flags: FrameFlags::fixture([]) }.touched(&entries).unwrap();
         assert_eq!(touched, std::array::from_fn(|index| index < 6 * 64));
     }
 }

@@ -2,11 +2,12 @@
 
 use hugepaged_abi::{Access, Region, RegionSample, Span};
 
+use super::bpf::Reader;
 use super::page_idle::PageIdle;
-use super::residency;
+use super::{lazy_free, residency};
 use crate::frame_flags::FrameFlags;
 use crate::layout::{Area, Layout, Mappings, smaps};
-use crate::pagemap::NextOccupied;
+use crate::pagemap::{Entries, NextOccupied};
 use crate::sampling::{Detail, Sampling, Scan};
 use crate::{Result, Target};
 
@@ -16,16 +17,38 @@ const VISIT_LIMIT: usize = 8192;
 pub(super) struct PagemapSampler {
     page_idle: Option<PageIdle>,
     flags: FrameFlags,
+    /// Only to see `PR_THP_DISABLE_EXCEPT_ADVISED`, where the config has chosen this sampler.
+    reader: Option<Reader>,
 }
 
 impl PagemapSampler {
-    pub fn new(page_idle: Option<PageIdle>) -> Self {
-        Self { page_idle, flags: FrameFlags::open() }
+    pub fn new(ourselves: &Target, page_idle: Option<PageIdle>) -> Self {
+        let reader = Reader::kernel_has_advised_mode().then(|| Reader::load(ourselves).ok());
+        Self { page_idle, flags: FrameFlags::open(), reader: reader.flatten() }
+    }
+
+    /// A frame's mark counts while its mapping has any clean one, which only `smaps` tells. So pages
+    /// that were written again may pass for lazily free, and never the other way round.
+    fn lazy_free(
+        &self,
+        target: &Target,
+        layout: &Layout,
+        (region, entries): (Region, &Entries),
+        detail: Detail,
+    ) -> Result<u16> {
+        let is_known = layout.area_of(region).is_some_and(|area| area.has_lazy_free);
+        if !is_known && detail != Detail::Exact {
+            return Ok(0);
+        }
+        let marked = lazy_free::count_marked(entries, &self.flags);
+        let counts = is_known || (marked > 0 && smaps::has_lazy_free_now(target, region)?);
+        Ok(if counts { marked } else { 0 })
     }
 
     fn sample(
         &self,
         target: &Target,
+        layout: &Layout,
         region: Region,
         huge: Option<bool>,
         detail: Detail,
@@ -37,6 +60,14 @@ impl PagemapSampler {
             Some(residency::count(region, &entries, &self.flags))
                 .filter(|s| s.resident + s.swapped > 0)
         };
+        if let Some(sample) = &mut sample {
+            *sample = sample.with_lazy_free(self.lazy_free(
+                target,
+                layout,
+                (region, &entries),
+                detail,
+            )?);
+        }
         if let (Some(sample), Some(page_idle), Detail::Access) =
             (&mut sample, &self.page_idle, detail)
         {
@@ -54,13 +85,17 @@ impl Sampling for PagemapSampler {
     }
 
     fn mappings(&self, target: &Target) -> Result<Mappings> {
-        smaps::read(target)
+        let mut mappings = smaps::read(target)?;
+        if let Some(reader) = &self.reader {
+            mappings.only_advised = reader.mappings(target)?.iter().any(|it| it.only_advised != 0);
+        }
+        Ok(mappings)
     }
 
     fn scan(
         &self,
         target: &Target,
-        _: &Layout,
+        layout: &Layout,
         spans: &[Span],
         limit: usize,
         detail: Detail,
@@ -78,7 +113,7 @@ impl Sampling for PagemapSampler {
                     NextOccupied::CannotTell => (cursor, None),
                     NextOccupied::Nothing => break,
                 };
-                samples.extend(self.sample(target, region, huge, detail)?);
+                samples.extend(self.sample(target, layout, region, huge, detail)?);
                 visited += 1;
                 cursor = region.next();
             }

@@ -44,6 +44,14 @@ impl Warmth {
     }
 }
 
+/// Who made a huge page, and so what is known of the holes that it has filled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Origin {
+    Promoted,
+    Unaudited,
+    Audited,
+}
+
 /// What a region must meet to be promoted.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Criteria {
@@ -52,7 +60,7 @@ pub(crate) struct Criteria {
     pub needs_heat: bool,
     pub dry_run: bool,
     pub may_reclaim: bool,
-    /// The budget is spent, so it matters which huge pages are still in use.
+    /// Budget or memory is short, so it matters which huge pages are still in use.
     pub watch_huge: bool,
     /// Huge pages may be copied into a 1 GiB page, so their heat must not be taken on trust.
     pub prove_huge: bool,
@@ -65,10 +73,11 @@ pub(crate) struct Criteria {
 pub(crate) struct Record {
     pub region: Region,
     pub state: State,
+    /// Lazily freed pages count too, and bar promotion.
     pub resident: u16,
     /// The moving average of pages touched in a window.
     pub coverage: u16,
-    /// Holes that our promotions have filled.
+    /// The holes that its huge page has filled, unless that is unaudited.
     pub added: u16,
     pub huge: bool,
     /// Chosen for promotion or demotion, with no outcome yet. In a dry run there never is one.
@@ -83,7 +92,7 @@ pub(crate) struct Record {
     pub cleared_at: Stamp,
     /// Another process maps some of it.
     pub shared: bool,
-    /// Its huge page has been searched for zeroes, or what is left of one has been split.
+    /// Its huge page has been searched for bloat, or its base pages for what is left of a huge one.
     pub inspected: bool,
     /// Huge, and free to be chosen for demotion. Kept by the table, as `state` is.
     pub splittable: bool,
@@ -94,8 +103,7 @@ pub(crate) struct Record {
     rest_reason: State,
     /// Refusals, and huge pages soon lost.
     pub strikes: u8,
-    /// Whether its huge page is our work.
-    promoted: bool,
+    origin: Origin,
     /// When we last promoted or demoted it.
     changed_at: Stamp,
     pub(super) links: Links,
@@ -116,14 +124,14 @@ impl Record {
             holds_tables: false,
             cleared_at: Stamp::default(),
             shared: false,
-            inspected: true,
+            inspected: false,
             splittable: false,
             recovered: false,
             obstacle: None,
             rest_until: Stamp::default(),
             rest_reason: State::Measuring,
             strikes: 0,
-            promoted: false,
+            origin: Origin::Unaudited,
             changed_at: Stamp::default(),
             links: Links::default(),
         };
@@ -139,11 +147,12 @@ impl Record {
     }
 
     pub fn observe(&mut self, sample: &RegionSample, now: Time) {
-        self.set_pages(sample.huge, sample.resident, now);
+        self.set_pages(sample.huge, sample.mapped(), now);
         self.blind = sample.access == Access::Unknowable;
         self.shared = sample.shared > 0;
         self.obstacle = match sample {
             RegionSample { barrier: Some(barrier), .. } => Some((*barrier).into()),
+            RegionSample { lazy_free: 1.., .. } => Some(State::LazyFree),
             RegionSample { shared: 1.., merged: true, .. } => Some(State::Merged),
             RegionSample { shared: 1.., .. } => Some(State::Shared),
             RegionSample { swapped: 1.., .. } => Some(State::Swapped),
@@ -163,9 +172,9 @@ impl Record {
 
     fn set_pages(&mut self, huge: bool, resident: u16, now: Time) {
         if resident < self.resident {
-            self.added = self.added.saturating_sub(self.resident - resident);
             self.rest(now + SETTLE, State::Unstable);
         }
+        self.inspected &= resident == self.resident;
         if self.huge && !huge {
             self.lose_huge_page(now);
         }
@@ -184,7 +193,8 @@ impl Record {
     fn lose_huge_page(&mut self, now: Time) {
         self.inspected = false;
         self.warmth = None;
-        if !std::mem::take(&mut self.promoted) {
+        self.added = 0;
+        if std::mem::replace(&mut self.origin, Origin::Unaudited) != Origin::Promoted {
             return;
         }
         if now.since(self.changed_at.time()) >= PAID_OFF {
@@ -202,7 +212,35 @@ impl Record {
             let earlier = if self.warmth.is_some() { self.coverage } else { touched };
             self.coverage = earlier.midpoint(touched);
         }
+        let was_cold = self.is_hot() == Some(false);
         self.warmth = Some(self.warmth.unwrap_or(Warmth::Cold).after(touched >= hot_pages));
+        // A search for bloat may have spared it for being hot.
+        if self.huge && !was_cold && self.is_hot() == Some(false) {
+            self.inspected = false;
+        }
+    }
+
+    pub fn is_promoted(&self) -> bool {
+        self.huge && self.origin == Origin::Promoted
+    }
+
+    pub fn is_unaudited(&self) -> bool {
+        self.huge && self.origin == Origin::Unaudited
+    }
+
+    /// Takes a count of its huge page's zeroes. A filled hole that has been written is one no more.
+    pub fn audit(&mut self, zeroes: Result<u16, Refusal>) {
+        let zeroes = match zeroes {
+            Ok(zeroes) if self.huge => zeroes,
+            // `mlock` would have filled the holes without us.
+            Err(Refusal::Locked) if self.huge => 0,
+            _ => return,
+        };
+        if self.origin == Origin::Unaudited {
+            self.origin = Origin::Audited;
+            self.added = zeroes;
+        }
+        self.added = self.added.min(zeroes);
     }
 
     /// `None` while the evidence is too thin.
@@ -233,14 +271,16 @@ impl Record {
         match outcome {
             Ok(filled) => {
                 self.set_pages(true, PAGES_PER_REGION, now);
-                self.added = (self.added + filled).min(PAGES_PER_REGION);
-                self.promoted = true;
+                self.added = filled;
+                self.origin = Origin::Promoted;
                 self.changed_at = now.into();
             }
             Err(Refusal::AlreadyHuge) => self.set_pages(true, PAGES_PER_REGION, now),
             Err(Refusal::Unmapped | Refusal::TooSparse) => self.strike(now, State::Unstable),
             Err(Refusal::Shared) => self.strike(now, State::Shared),
             Err(Refusal::Swapped) => self.strike(now, State::Swapped),
+            Err(Refusal::LazyFree) => self.strike(now, State::LazyFree),
+            Err(Refusal::NodeFull) => self.strike(now, State::NodeFull),
             Err(Refusal::Pinned) => self.strike(now, State::Pinned),
             Err(Refusal::Barred(barrier)) => self.strike(now, barrier.into()),
             Err(
@@ -266,9 +306,7 @@ impl Record {
     pub fn conclude_demotion(&mut self, outcome: Result<u16, Refusal>, cause: Cause, now: Time) {
         self.chosen = false;
         if !self.huge {
-            self.shared |= outcome == Err(Refusal::Shared);
-            self.inspected = !matches!(outcome, Err(Refusal::Cancelled | Refusal::Shared));
-            return self.set_pages(false, self.resident.saturating_sub(outcome.unwrap_or(0)), now);
+            return;
         }
         let freed = match outcome {
             Ok(freed) => freed,
@@ -276,7 +314,9 @@ impl Record {
             Err(_) => return self.strike(now, State::Refused),
         };
         // Only a promotion whose zeroes had to be taken back was a mistake.
-        self.promoted &= cause == Cause::Bloat;
+        if !matches!(cause, Cause::Bloat | Cause::AddedRss) {
+            self.origin = Origin::Unaudited;
+        }
         let (coverage, warmth) = (self.coverage, self.warmth);
         self.set_pages(false, PAGES_PER_REGION - freed, now);
         (self.coverage, self.warmth) = (coverage, warmth);
@@ -284,9 +324,15 @@ impl Record {
         self.recovered = freed > 0;
         self.inspected = true;
         match cause {
-            Cause::Bloat => {}
+            Cause::Bloat | Cause::AddedRss => {}
             Cause::Operator => self.rest(now + DEMOTED_REST, State::Demoted),
             _ => self.rest(now + YIELDED_REST, State::Demoted),
+        }
+    }
+
+    pub fn conclude_partial_split(&mut self, freed: u16, now: Time) {
+        if !self.huge {
+            self.set_pages(false, self.resident.saturating_sub(freed), now);
         }
     }
 
@@ -368,10 +414,9 @@ impl Record {
         }
     }
 
-    /// A huge page whose owner released a part of it keeps its zeroes until it is split, which
-    /// must wait while it is shared.
-    pub fn may_hold_remnant(&self) -> bool {
-        !(self.huge || self.inspected || self.chosen || self.shared) && self.resident > 0
+    /// Its base pages have changed since they were last searched for what is left of a huge page.
+    pub fn is_changed_base(&self) -> bool {
+        !(self.huge || self.inspected) && self.resident > 0
     }
 
     pub fn is_queued(&self) -> bool {

@@ -1,6 +1,7 @@
 //! All regions of a process, by address and by coverage, with running totals.
 
 use std::collections::BTreeSet;
+use std::mem;
 use std::num::NonZeroU32;
 
 use hugepaged_abi::{Bytes, Region, RegionSample, Span};
@@ -34,7 +35,10 @@ struct Totals {
     shared_huge: u64,
     uninspected: u64,
     splittable: u64,
+    changed_base: u64,
+    unaudited: u64,
     added_pages: u64,
+    promised_pages: u64,
 }
 
 impl Default for Totals {
@@ -48,7 +52,10 @@ impl Default for Totals {
             shared_huge: 0,
             uninspected: 0,
             splittable: 0,
+            changed_base: 0,
+            unaudited: 0,
             added_pages: 0,
+            promised_pages: 0,
         }
     }
 }
@@ -64,12 +71,12 @@ impl Totals {
         add(&mut self.huge_or_chosen, (record.huge || record.chosen).into());
         add(&mut self.hot_huge, (record.huge && record.bucket() > 0).into());
         add(&mut self.shared_huge, (record.huge && record.shared).into());
-        add(
-            &mut self.uninspected,
-            ((record.splittable && !record.inspected) || record.may_hold_remnant()).into(),
-        );
+        add(&mut self.uninspected, (record.splittable && !record.inspected).into());
+        add(&mut self.changed_base, record.is_changed_base().into());
+        add(&mut self.unaudited, record.is_unaudited().into());
         add(&mut self.splittable, record.splittable.into());
-        add(&mut self.added_pages, record.added + if record.chosen { record.holes() } else { 0 });
+        add(&mut self.added_pages, record.added);
+        add(&mut self.promised_pages, if record.chosen { record.holes() } else { 0 });
     }
 }
 
@@ -98,6 +105,8 @@ pub(crate) struct RegionTable {
     /// No region below this one is queued.
     lowest_queued: Region,
     totals: Totals,
+    lost_huge: Vec<Region>,
+    unshared: Vec<Region>,
 }
 
 /// Doubling would waste up to half of the memory allowed for a region.
@@ -166,9 +175,29 @@ impl RegionTable {
         self.totals.uninspected > 0
     }
 
-    /// Holes that we have filled, or are about to.
+    pub fn has_changed_base(&self) -> bool {
+        self.totals.changed_base > 0
+    }
+
+    /// The filled holes of the huge pages that are ours or audited.
     pub fn added(&self) -> Bytes {
         Bytes::pages(self.totals.added_pages)
+    }
+
+    /// The other huge pages.
+    pub fn unaudited(&self) -> Bytes {
+        Bytes::regions(self.totals.unaudited)
+    }
+
+    /// Holes that we are about to fill.
+    pub fn promised(&self) -> Bytes {
+        Bytes::pages(self.totals.promised_pages)
+    }
+
+    /// Since the last call: the regions that have lost a huge page other than by our split, and the
+    /// regions of base pages that a fork has stopped sharing.
+    pub fn take_transitions(&mut self) -> (Vec<Region>, Vec<Region>) {
+        (mem::take(&mut self.lost_huge), mem::take(&mut self.unshared))
     }
 
     pub fn hottest_queued(&self) -> Option<Slot> {
@@ -234,7 +263,13 @@ impl RegionTable {
         let record = &mut self.records[slot.index()];
         let old_place = place_of(record);
         self.totals.count(record, -1);
+        let Record { huge: was_huge, shared: was_shared, .. } = *record;
         let result = change(record);
+        if was_huge && !record.huge && !record.inspected {
+            self.lost_huge.push(record.region);
+        } else if was_shared && !(record.shared || record.huge) {
+            self.unshared.push(record.region);
+        }
         record.state = record.classify(criteria);
         record.splittable =
             record.huge && !record.chosen && record.split_obstacle(criteria.now).is_none();
@@ -252,6 +287,14 @@ impl RegionTable {
             }
         }
         result
+    }
+
+    /// Its base pages have been searched for what is left of a huge page. That changes no state.
+    pub fn mark_searched(&mut self, region: Region) {
+        if let Some(slot) = self.find(region).filter(|&slot| self.get(slot).is_changed_base()) {
+            self.records[slot.index()].inspected = true;
+            self.totals.changed_base -= 1;
+        }
     }
 
     /// As [`Self::update`], if the region is known.

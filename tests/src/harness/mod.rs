@@ -1,11 +1,13 @@
 //! Runs the real programs against real processes, and asks the kernel what happened.
 
 mod daemon;
+mod held;
 mod interceptor;
 pub mod lab;
 mod memcached;
 mod redis;
 mod subject;
+pub mod twin;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -13,6 +15,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 pub use daemon::{Daemon, Launch, public_copy};
+pub use held::held;
 pub use interceptor::{Collapses, Interceptor};
 pub use memcached::Memcached;
 pub use redis::Redis;
@@ -56,7 +59,7 @@ pub fn splitting_frees() -> bool {
     kernel_version()[..] >= [6, 12][..]
 }
 
-fn kernel_version() -> Vec<u32> {
+pub fn kernel_version() -> Vec<u32> {
     let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     release.split(['.', '-']).take(2).filter_map(|part| part.trim().parse().ok()).collect()
 }

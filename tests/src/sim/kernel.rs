@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hugepaged_abi::{
-    Access, ActionResult, Block, Bytes, Failure, Footprint, FrameReply, FrameRequest, Governance,
-    GuestCensus, Measurement, Node, NodeSet, PAGES_PER_REGION, Placement, ProbeSample, ProcessId,
-    PromotionOrder, REGIONS_PER_GIGABYTE, Refusal, Region, RegionSample, Reply, Request, Share,
-    Site, Span, Survey, VcpuNodes, WalkUnit, ZeroCount,
+    Access, ActionResult, Block, Bytes, Failure, FaultSize, Footprint, FrameReply, FrameRequest,
+    Governance, GuestCensus, Measurement, Node, NodeSet, PAGES_PER_REGION, PartialPages, Placement,
+    ProbeSample, ProcessId, PromotionOrder, REGIONS_PER_GIGABYTE, Refusal, Region, RegionSample,
+    Reply, Request, Share, Site, Span, Survey, VcpuNodes, WalkUnit, ZeroCount,
 };
 use hugepaged_policy::Time;
 
@@ -33,6 +33,8 @@ pub struct SimRegion {
     pub huge: bool,
     /// What is left of a huge page after a part was released. It keeps its zeroes until it is split.
     pub remnant: bool,
+    /// Of the resident.
+    pub lazy_free: u16,
     pub shared: bool,
     pub pinned: bool,
     /// Where it has been placed, if anywhere.
@@ -60,6 +62,7 @@ impl SimRegion {
             touch_rate: 60.0,
             huge: false,
             remnant: false,
+            lazy_free: 0,
             shared: false,
             pinned: false,
             block: None,
@@ -122,6 +125,7 @@ pub struct SimProcess {
     /// Its surveys take an hour.
     pub hangs: bool,
     pub governance: Governance,
+    pub faults_granted: u32,
     pub running_on: NodeSet,
     /// Of the one table above those of its regions.
     pub upper_table_node: Node,
@@ -141,6 +145,7 @@ impl SimProcess {
             in_cgroup,
             hangs: false,
             governance: Governance::default(),
+            faults_granted: 0,
             running_on: NodeSet::from_iter([Node(0)]),
             upper_table_node: Node(0),
             guest: None,
@@ -156,6 +161,15 @@ impl SimProcess {
 
     pub fn resident(&self) -> Bytes {
         Bytes::pages(self.resident_pages)
+    }
+
+    /// Whether its next first touch gets a huge page.
+    pub fn grant_fault(&mut self) -> bool {
+        let Governance { fault, fault_limit, .. } = self.governance;
+        let is_granted = matches!(fault, Some(FaultSize::Huge | FaultSize::Gigantic))
+            && fault_limit.is_none_or(|limit| self.faults_granted < limit);
+        self.faults_granted += u32::from(is_granted && fault_limit.is_some());
+        is_granted
     }
 
     pub(super) fn change(&mut self, index: usize, now: Time, change: impl FnOnce(&mut SimRegion)) {
@@ -202,15 +216,18 @@ impl SimProcess {
 
     fn sample(&self, region: Region, now: Time) -> Option<RegionSample> {
         let model = self.regions.get(index(region)).filter(|model| model.resident > 0)?;
-        Some(RegionSample {
-            huge: model.huge,
-            shared: if model.shared { model.resident } else { 0 },
-            node: Some(model.node),
-            heads_gigabyte: index(region).is_multiple_of(GIGABYTE)
-                && index(region) + GIGABYTE <= self.regions.len(),
-            gigantic: model.gigantic,
-            ..RegionSample::private(region, model.resident, Access::Touched(model.touched(now)))
-        })
+        Some(
+            RegionSample {
+                huge: model.huge,
+                shared: if model.shared { model.resident } else { 0 },
+                node: Some(model.node),
+                heads_gigabyte: index(region).is_multiple_of(GIGABYTE)
+                    && index(region) + GIGABYTE <= self.regions.len(),
+                gigantic: model.gigantic,
+                ..RegionSample::private(region, model.resident, Access::Touched(model.touched(now)))
+            }
+            .with_lazy_free(model.lazy_free),
+        )
     }
 
     fn survey(&self, from: Region, limit: usize, now: Time) -> Survey {
@@ -250,9 +267,16 @@ impl SimProcess {
         }
     }
 
-    fn demote(&mut self, region: Region, frees: bool, now: Time) -> Result<u16, Refusal> {
+    fn demote(
+        &mut self,
+        region: Region,
+        is_partial: bool,
+        frees: bool,
+        now: Time,
+    ) -> Result<u16, Refusal> {
         match self.regions[index(region)] {
-            SimRegion { huge: false, remnant: false, .. } => Err(Refusal::NotHuge),
+            SimRegion { huge: false, .. } if !is_partial => Err(Refusal::NotHuge),
+            SimRegion { remnant: false, .. } if is_partial => Err(Refusal::NotHuge),
             SimRegion { shared: true, .. } => Err(Refusal::Shared),
             SimRegion { pinned: true, .. } => Err(Refusal::Pinned),
             SimRegion { data, resident, .. } => {
@@ -294,7 +318,7 @@ impl SimProcess {
                     }
                 }
                 self.change(index(order.region), now, |region| {
-                    (region.huge, region.resident) = (true, PAGES_PER_REGION)
+                    (region.huge, region.remnant, region.resident) = (true, false, PAGES_PER_REGION)
                 });
                 Ok(holes)
             }
@@ -316,8 +340,10 @@ pub struct Kernel {
     pub splitting_frees: bool,
     pub pmu: Option<WalkUnit>,
     pub host_stall: Share,
+    pub cgroup_swaps: bool,
     random: fastrand::Rng,
     pub pages_searched: usize,
+    pub pages_audited: usize,
     pub surveys: usize,
     pub censuses: usize,
     pub regions_cleared: usize,
@@ -335,8 +361,10 @@ impl Default for Kernel {
             splitting_frees: true,
             pmu: None,
             host_stall: Share::NONE,
+            cgroup_swaps: false,
             random: fastrand::Rng::with_seed(1),
             pages_searched: 0,
+            pages_audited: 0,
             surveys: 0,
             censuses: 0,
             regions_cleared: 0,
@@ -371,7 +399,7 @@ impl Kernel {
                 let survey = process.survey(*from, *limit, now);
                 (survey.regions.len(), READ_COST, Reply::Surveyed(survey))
             }
-            Request::ClearAccessed(regions) => {
+            Request::ClearAccessed(regions) | Request::ClearAccessedNoSplit(regions) => {
                 self.regions_cleared += regions.len();
                 regions.iter().for_each(|&region| {
                     process.change(index(region), now, |region| region.touched = 0)
@@ -385,7 +413,7 @@ impl Kernel {
                     regions.iter().filter_map(|&region| process.sample(region, now)).collect(),
                 ),
             ),
-            Request::MeasureOverhead { regions, window } => {
+            Request::MeasureOverhead { regions, window, .. } => {
                 let probe =
                     |&region| process.regions[index(region)].probe(*window, &mut self.random);
                 let measurement = match self.pmu {
@@ -394,8 +422,24 @@ impl Kernel {
                 };
                 (regions.len(), *window / 8, Reply::Measured(measurement))
             }
-            Request::CountZeroes(regions) => {
-                self.pages_searched += regions.len();
+            Request::StopCounting => (0, CALL_COST, Reply::CountingStopped),
+            Request::FindPartial(regions) => {
+                let found = regions.iter().filter_map(|&region| {
+                    let SimRegion { remnant, resident, shared, .. } =
+                        process.regions[index(region)];
+                    remnant.then_some(PartialPages {
+                        region,
+                        stranded: PAGES_PER_REGION - resident,
+                        shared,
+                    })
+                });
+                (regions.len(), READ_COST * 20, Reply::Partial(found.collect()))
+            }
+            Request::CountZeroes(regions) | Request::CountAllZeroes(regions) => {
+                match request {
+                    Request::CountZeroes(_) => self.pages_searched += regions.len(),
+                    _ => self.pages_audited += regions.len(),
+                }
                 let count = |&region| ZeroCount {
                     region,
                     pages: match process.regions[index(region)] {
@@ -405,17 +449,23 @@ impl Kernel {
                 };
                 (regions.len(), CLEAR_COST, Reply::Zeroes(regions.iter().map(count).collect()))
             }
-            Request::Demote(regions) => {
+            Request::Demote(regions) | Request::SplitPartial(regions) => {
+                let is_partial = matches!(request, Request::SplitPartial(_));
                 let demote = |&region| ActionResult {
                     region,
-                    outcome: process.demote(region, self.splitting_frees, now),
+                    outcome: process.demote(region, is_partial, self.splitting_frees, now),
                     took: PROMOTE_COST,
                 };
-                (regions.len(), PROMOTE_COST, Reply::Demoted(regions.iter().map(demote).collect()))
+                let reply = if is_partial { Reply::PartialSplit } else { Reply::Demoted };
+                (regions.len(), PROMOTE_COST, reply(regions.iter().map(demote).collect()))
             }
             Request::Govern(governance) => {
                 process.governance = *governance;
-                (0, CALL_COST, Reply::Governed)
+                if *governance == Governance::default() {
+                    process.faults_granted = 0;
+                }
+                let granted = governance.fault_limit.map(|_| process.faults_granted);
+                (0, CALL_COST, granted.map_or(Reply::Governed, Reply::FaultsGranted))
             }
             Request::Guest(order) => (0, CALL_COST, Reply::Guest(process.visit_guest(*order))),
             Request::Replicate(order) => {

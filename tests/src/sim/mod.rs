@@ -219,6 +219,7 @@ impl Sim {
             MemoryReading {
                 domain,
                 stalled: (domain == DomainId::HOST).then_some(self.kernel.host_stall),
+                is_swapping: self.kernel.cgroup_swaps,
                 usage: Usage::Limited { used: members.map(SimProcess::resident).sum(), limit },
             }
         };

@@ -170,6 +170,46 @@ fn accesses_are_counted_page_by_page() {
 }
 
 #[test]
+fn an_idle_huge_page_reads_as_untouched() {
+    needs_real_kernel!();
+    with_each_backend(1, |bench, subject| {
+        subject.fill(0..1, 512);
+        subject.advise(0..1, libc::MADV_COLLAPSE);
+        let regions = vec![Subject::region(0)];
+        let read = || match bench.ask(Request::ReadAccessed(regions.clone())) {
+            Reply::Read(samples) => samples[0].access,
+            other => panic!("{other:?}"),
+        };
+        if bench.backend.sampler() != "residency" {
+            bench.ask(Request::ClearAccessed(regions.clone()));
+            assert_eq!(read(), Access::Touched(0));
+            subject.verify();
+            assert_eq!(read(), Access::Touched(512));
+        }
+    });
+}
+
+#[test]
+fn case_25_lazily_freed_pages_are_holes_and_are_never_made_dirty() {
+    needs_real_kernel!();
+    with_each_backend(3, |bench, subject| {
+        subject.fill(0..2, 512);
+        bench.survey(4096);
+        subject.order(Order::FreeLazily { regions: 0..2, keep: 112 });
+        let lazy_free = smaps_rollup(subject.pid(), "LazyFree");
+        assert_eq!(bench.promote(0..2, 512), [Err(Refusal::LazyFree); 2]);
+        assert!(smaps_rollup(subject.pid(), "LazyFree") >= lazy_free);
+        let counts = || bench.survey(4096).0.first().map(|it| (it.resident, it.lazy_free));
+        assert!(eventually(|| counts() == Some((112, 400))), "{:?}", counts());
+
+        subject.fill(0..2, 512);
+        assert!(eventually(|| counts() == Some((512, 0))), "{:?}", counts());
+        assert_eq!(bench.promote(0..2, 0), [Ok(0); 2]);
+        subject.verify();
+    });
+}
+
+#[test]
 fn case_11_each_region_of_a_batch_gets_its_own_outcome() {
     needs_real_kernel!();
     with_each_backend(5, |bench, subject| {

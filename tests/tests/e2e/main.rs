@@ -8,6 +8,8 @@ mod control;
 mod degraded;
 mod fairness;
 mod guards;
+mod hands_off;
+mod held;
 mod insight;
 mod jobs;
 mod metrics;

@@ -10,6 +10,14 @@ use hugepaged_tests::order::{Order, Work};
 
 const TASK_CLOCK: PerfEvent = PerfEvent { kind: 1, config: 1 };
 const PAGE_FAULTS: PerfEvent = PerfEvent { kind: 1, config: 2 };
+/// Two clocks: a process seems to walk all the time.
+const CLOCKS: &str = "[overhead]\nwalk_events = ['1:0x0']\ncycles_event = '1:0x1'\n";
+
+fn open_counters(daemon: &Daemon) -> usize {
+    let open = std::fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().flatten();
+    let links = open.filter_map(|fd| fd.path().read_link().ok());
+    links.filter(|link| link.to_string_lossy().contains("perf_event")).count()
+}
 
 #[test]
 fn old_and_new_threads_are_counted_and_forked_children_are_not() {
@@ -21,7 +29,11 @@ fn old_and_new_threads_are_counted_and_forked_children_are_not() {
     let mut subject = Subject::reserving(8);
     let target = Target::open_pid(subject.pid()).unwrap();
     let faults = || {
-        let request = Request::MeasureOverhead { regions: Vec::new(), window: Duration::ZERO };
+        let request = Request::MeasureOverhead {
+            regions: Vec::new(),
+            window: Duration::ZERO,
+            no_split: false,
+        };
         let Reply::Measured(Measurement::Counted { walks, .. }) =
             backend.execute(&target, &request, &Cancel::default())
         else {
@@ -46,9 +58,7 @@ fn raw_events_from_the_config_are_used_within_a_bound_on_descriptors() {
     needs_real_kernel!();
     let mut subject = Subject::working(8, Work::Walk);
     subject.order(Order::Threads { count: 200, deep: 0 });
-    // Two clocks: it seems to walk all the time.
-    let daemon =
-        Daemon::managing(&subject, "[overhead]\nwalk_events = ['1:0x0']\ncycles_event = '1:0x1'");
+    let daemon = Daemon::managing(&subject, CLOCKS);
     assert!(
         eventually(|| daemon.row(subject.pid())["overhead"]["percent"].as_f64() > Some(50.0)),
         "{}",
@@ -56,11 +66,26 @@ fn raw_events_from_the_config_are_used_within_a_bound_on_descriptors() {
     );
     assert!(daemon.text("ps").contains("measured cycles"));
     assert_eq!(daemon.status()["overhead_source"], "measured cycles");
-    let open = std::fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().flatten();
-    let counters = open.filter(|fd| {
-        fd.path().read_link().is_ok_and(|link| link.to_string_lossy().contains("perf_event"))
-    });
-    assert!(counters.count() <= 128);
+    assert!(open_counters(&daemon) <= 128);
+}
+
+#[test]
+fn counters_are_closed_by_a_pause_and_when_the_process_is_no_longer_managed() {
+    needs_real_kernel!();
+    let subject = Subject::working(8, Work::Walk);
+    let daemon = Daemon::managing(&subject, CLOCKS);
+    let rule =
+        |mode| format!("{CLOCKS}[[rule]]\nname = 'it'\ncomm = 'test-subject'\nmode = '{mode}'");
+    let assert_closed_by = |stop: &dyn Fn(), what| {
+        assert!(eventually(|| open_counters(&daemon) > 0), "none were opened before {what}");
+        stop();
+        assert!(eventually(|| open_counters(&daemon) == 0), "some stay open after {what}");
+    };
+    assert_closed_by(&|| _ = daemon.text("pause"), "a pause");
+    daemon.text("resume");
+    assert_closed_by(&|| daemon.reload(&rule("observe")), "observe");
+    daemon.reload(CLOCKS);
+    assert_closed_by(&|| daemon.reload(&rule("ignore")), "ignore");
 }
 
 #[test]

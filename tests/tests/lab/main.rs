@@ -2,7 +2,9 @@
 
 mod containers;
 mod governance;
+mod hands_off;
 mod host;
 mod memory;
 mod peers;
 mod service;
+mod twins;

@@ -3,6 +3,7 @@
 
 mod migration;
 mod other_policies;
+mod placement;
 mod replicas;
 mod vcpu_groups;
 

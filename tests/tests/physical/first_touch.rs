@@ -1,6 +1,6 @@
 //! Huge pages at first touch, from the zeroed reserve.
 
-use hugepaged_abi::Bytes;
+use hugepaged_abi::{Bytes, Share};
 use hugepaged_tests::harness::lab::{hardware_page_size, vmstat};
 use hugepaged_tests::harness::{Daemon, Subject, eventually, give_it_time};
 use hugepaged_tests::order::Order;
@@ -28,23 +28,28 @@ fn one_touch_takes_a_zeroed_gigabyte_and_reclaim_gives_its_zeroes_back() {
 
 #[test]
 #[ignore = "needs the VM lab: ./dev test --kernel"]
-fn auto_grants_huge_faults_to_dense_growth_and_withdraws_them_on_bloat() {
+fn auto_grants_huge_faults_to_dense_growth_within_the_cap_on_added_rss() {
     let mut subject = Subject::reserving(4096);
+    subject.fill(0..128, 512);
     let _daemon = Daemon::managing(&subject, "");
-    let mut top = 0;
-    let mut grows_huge = |subject: &mut Subject, pages| {
-        top += 4;
-        subject.order(Order::Touch { regions: top - 4..top, pages });
-        !subject.huge_among(top - 1..top).is_empty()
-    };
-    assert!(!grows_huge(&mut subject, 512));
+    let mut top = 128;
     let zeroed_faults = vmstat("thp_reserve_zeroed_alloc");
     assert!(eventually(|| {
-        grows_huge(&mut subject, 512) && vmstat("thp_reserve_zeroed_alloc") > zeroed_faults
+        top += 4;
+        subject.order(Order::Touch { regions: top - 4..top, pages: 512 });
+        vmstat("thp_reserve_zeroed_alloc") > zeroed_faults + 4
     }));
 
-    let dense = subject.anonymous();
-    assert!(eventually(|| !grows_huge(&mut subject, 1)));
-    assert!(eventually(|| subject.anonymous() < dense + Bytes::mib(2)), "the bloat stays");
-    subject.verify();
+    // No daemon could see this burst in time. On huge pages it would take 2 GiB.
+    let own = Bytes::regions(top) + Bytes::pages(1024u64) + Bytes::mib(1);
+    subject.order(Order::Touch { regions: top..top + 1024, pages: 1 });
+    for _ in 0..2 {
+        assert!(
+            subject.anonymous() <= Share::percent(102).of(own),
+            "{} for {own}",
+            subject.anonymous()
+        );
+        give_it_time();
+    }
+    subject.order(Order::VerifyData);
 }

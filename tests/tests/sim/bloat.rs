@@ -36,9 +36,44 @@ fn only_the_full_cgroup_gives_back_and_only_its_bloated_pages() {
     sim.run(50.0);
     assert_eq!([inside, observed, outside].map(|id| sim.huge(id)), [80, 160, 160]);
     assert_eq!(
-        sim.kernel.pages_searched, 160,
-        "pressure that lasts is no reason to search again at once"
+        sim.kernel.pages_searched,
+        2 * 160,
+        "each is searched at once and when it is found cold, however long the pressure lasts"
     );
+}
+
+#[test]
+fn case_32_a_hot_huge_page_that_is_mostly_data_is_split_only_for_stalls() {
+    let mut sim = Sim::new(Settings::default());
+    sim.kernel.host_memory = Bytes::mib(230);
+    let hot = |data| {
+        let mut region = SimRegion::bloated(data);
+        region.hot_pages = data;
+        region
+    };
+    let id = sim.spawn([[hot(400); 95].as_slice(), &[hot(200); 5]].concat());
+    sim.run(300.0);
+    assert_eq!(sim.huge(id), 95);
+    sim.kernel.host_stall = Share::percent(20);
+    sim.run(5.0);
+    assert_eq!(sim.huge(id), 0);
+}
+
+#[test]
+fn a_search_that_is_cut_short_resumes_where_it_stopped() {
+    let mut sim = Sim::new(Settings::default());
+    let id = sim.spawn([SimRegion::bloated(512); 100]);
+    sim.kernel.host_memory = Bytes::mib(230);
+    sim.run(5.0);
+    sim.kernel.host_memory = Bytes::gib(1);
+    sim.change(id, 0..100, |region| (region.data, region.hot_pages) = (32, 32));
+    sim.run(70.0);
+    for _ in 0..3 {
+        sim.kernel.host_memory = Share::percent(116).of(sim.resident(id));
+        sim.run(2.0);
+    }
+    let split: Vec<u64> = sim.actions(Action::Demote).iter().map(|(.., region)| region.0).collect();
+    assert!(split.len() > 40 && split == Vec::from_iter(0..split.len() as u64), "{split:?}");
 }
 
 #[test]
@@ -103,44 +138,5 @@ fn nothing_is_split_in_vain() {
         sim.spawn([SimRegion::bloated(32); 2000]);
         sim.run(100.0);
         assert!(sim.actions(Action::Demote).len() <= if is_known { 0 } else { 7 * 32 });
-    }
-}
-
-fn release_half(region: &mut SimRegion) {
-    (region.huge, region.remnant, region.resident) = (false, true, 256);
-}
-
-/// A search that is ordered during a survey answers after it, about a page that is no longer huge.
-#[test]
-fn remnants_are_split_also_when_pressure_starts_during_the_survey_that_finds_them() {
-    let mut sim = Sim::new(Settings::default());
-    let id = sim.spawn([SimRegion::bloated(32); 8]);
-    sim.run(10.0);
-    sim.change(id, 0..8, release_half);
-    sim.kernel.processes.get_mut(&id).unwrap().hangs = true;
-    sim.send(Event::Resized(id));
-    sim.run(1.0);
-    sim.kernel.processes.get_mut(&id).unwrap().hangs = false;
-    sim.kernel.host_stall = Share::percent(20);
-    sim.run(3700.0);
-    assert_eq!(sim.resident(id), Bytes::mib(1));
-}
-
-#[test]
-fn remnants_that_a_fork_shares_are_split_once_it_has_ended() {
-    for is_seen_first in [true, false] {
-        let mut sim = Sim::new(Settings::default());
-        let id = sim.spawn([SimRegion::bloated(32); 8]);
-        sim.run(10.0);
-        sim.change(id, 0..8, release_half);
-        sim.run(60.0);
-        sim.change(id, 0..8, |region| region.shared = true);
-        sim.run(if is_seen_first { 60.0 } else { 0.0 });
-        sim.kernel.host_stall = Share::percent(20);
-        sim.run(60.0);
-        assert!(sim.actions(Action::Demote).len() <= if is_seen_first { 0 } else { 8 });
-        sim.change(id, 0..8, |region| region.shared = false);
-        sim.run(60.0);
-        assert_eq!(sim.resident(id), Bytes::mib(1));
     }
 }

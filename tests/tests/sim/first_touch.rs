@@ -1,8 +1,9 @@
 //! Huge pages at first touch, and the zeroed reserve that serves them.
 
-use hugepaged_abi::{Bytes, FaultSize, GigabyteId, ProcessId};
-use hugepaged_policy::{Event, FaultChoice, Settings};
+use hugepaged_abi::{Bytes, FaultSize, GigabyteId, ProcessId, Share};
+use hugepaged_policy::{AddedRss, Event, FaultChoice, ProcessSettings, Settings};
 use hugepaged_tests::sim::{Memory, Sim, SimRegion};
+use proptest::prelude::*;
 
 struct Grower {
     sim: Sim,
@@ -11,9 +12,15 @@ struct Grower {
 }
 
 impl Grower {
+    /// With no cap on added RSS, so that every fault is granted.
     fn new(settings: Settings) -> Self {
+        Self::capped(settings, AddedRss::Bytes(Bytes::UNLIMITED))
+    }
+
+    fn capped(settings: Settings, max_added_rss: AddedRss) -> Self {
         let mut sim = Sim::on_shim(settings, Memory::new(&[0; 8]));
-        let id = sim.spawn([SimRegion::new(0, 0); 4096]);
+        let limits = ProcessSettings { max_added_rss, ..Default::default() };
+        let id = sim.spawn_with(limits, false, [SimRegion::new(0, 0); 4096]);
         sim.run(1.0);
         Self { sim, id, top: 0 }
     }
@@ -25,9 +32,11 @@ impl Grower {
     /// Writes `data` pages of each of so many regions in each tenth of a second.
     fn grow(&mut self, seconds: usize, regions: usize, data: u16) {
         for _ in 0..seconds * 10 {
-            let huge = matches!(self.fault(), Some(FaultSize::Huge | FaultSize::Gigantic));
-            let new = if huge { SimRegion::bloated(data) } else { SimRegion::new(data, 0) };
-            self.sim.change(self.id, self.top..self.top + regions, |region| *region = new);
+            for index in self.top..self.top + regions {
+                let huge = self.sim.kernel.processes.get_mut(&self.id).unwrap().grant_fault();
+                let new = if huge { SimRegion::bloated(data) } else { SimRegion::new(data, 0) };
+                self.sim.change(self.id, index..index + 1, |region| *region = new);
+            }
             self.top += regions;
             self.sim.send(Event::Resized(self.id));
             self.sim.run(0.1);
@@ -124,4 +133,30 @@ fn a_spare_gigabyte_is_zeroed_at_the_rate_and_replaced_when_taken() {
         (sim.kernel.memory.held(), sim.kernel.memory.zeroed),
         (Bytes::gib(1), Bytes::gib(2))
     );
+}
+
+#[test]
+fn the_limit_on_faults_rises_as_the_granted_pages_prove_full() {
+    let mut grower = Grower::capped(Settings::default(), ProcessSettings::default().max_added_rss);
+    grower.grow(30, 10, 512);
+    let granted = Bytes::regions(grower.sim.kernel.processes[&grower.id].faults_granted);
+    let cap = Share::percent(2).of(grower.sim.resident(grower.id));
+    assert!(granted > cap * 3, "{granted} under a cap of {cap}");
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(48))]
+
+    #[test]
+    fn granted_faults_never_take_a_process_past_its_cap(
+        spurts in prop::collection::vec((1..3usize, 1..12usize, prop_oneof![Just(512), 470..512u16, 1..512u16]), 1..12),
+    ) {
+        let mut grower = Grower::capped(Settings::default(), ProcessSettings::default().max_added_rss);
+        grower.grow(5, 20, 512);
+        for (seconds, regions, data) in spurts {
+            grower.grow(seconds, regions, data);
+            let own = grower.sim.regions(grower.id).iter().map(|it| Bytes::pages(it.data)).sum();
+            prop_assert!(grower.sim.resident(grower.id) <= Share::percent(102).of(own));
+        }
+    }
 }

@@ -16,7 +16,7 @@ fn a_grant_ends_before_memory_does_and_everything_is_given_back() {
         sim.run(2.0);
         sim.kernel.processes[&id].governance
     };
-    let managed = |fault| Governance { excludes_khugepaged: true, fault, pools_tables: false };
+    let managed = |fault| Governance { excludes_khugepaged: true, fault, ..Governance::default() };
     for (memory, fault) in [
         (1000, Some(FaultSize::Huge)),
         (130, None),

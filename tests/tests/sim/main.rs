@@ -11,6 +11,7 @@ mod gigantic;
 mod governance;
 mod guards;
 mod guests;
+mod held;
 mod jobs;
 mod policies;
 mod properties;

@@ -86,3 +86,27 @@ fn a_dry_run_spends_the_budget_on_paper_only() {
     assert_eq!(sim.bytes_in(id, State::WouldPromote), Bytes::regions(10u64));
     assert_eq!(sim.bytes_in(id, State::Budget), Bytes::regions(20u64));
 }
+
+#[test]
+fn auto_does_not_flip_while_the_overhead_wavers_around_min_overhead() {
+    let start = |settings| {
+        let mut sim = Sim::new(settings);
+        let id = sim.spawn([SimRegion::HOT.at_rate(20.0); 256]);
+        sim.run(60.0);
+        (sim, id)
+    };
+    let mut no_budget = settings(PolicyChoice::Auto, 0);
+    let (sim, id) = start(no_budget.clone());
+    let overhead = sim.engine.report().process(id).unwrap().overhead.unwrap();
+    no_budget.promotion.min_overhead = overhead.without_huge.unwrap();
+
+    let (mut sim, id) = start(no_budget);
+    let mut policies = Vec::new();
+    for rate in [26.0, 16.0, 26.0, 16.0, 26.0, 16.0, 2.0] {
+        sim.change(id, 0..256, |region| region.touch_rate = rate);
+        sim.run(60.0);
+        policies.push(sim.engine.report().policy());
+    }
+    policies.dedup();
+    assert_eq!(policies, ["mmu-overhead", "coverage"]);
+}

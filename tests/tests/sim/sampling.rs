@@ -97,6 +97,23 @@ fn observing_clears_only_a_small_share() {
 }
 
 #[test]
+fn case_31_a_cgroup_that_swaps_stops_the_sampling_of_its_own_processes_only() {
+    let mut sim = Sim::new(Settings::default());
+    sim.send(Event::Host(Host {
+        can_promote: true,
+        clearing_deactivates: true,
+        ..Host::default()
+    }));
+    sim.kernel.cgroup_swaps = true;
+    sim.run(1.0);
+    let [inside, outside] =
+        [true, false].map(|is_in| sim.spawn_with(Default::default(), is_in, [SimRegion::HOT; 10]));
+    sim.run(30.0);
+    assert_eq!(sim.bytes_in(inside, State::HostSwapping), sim.resident(inside));
+    assert_eq!(sim.huge(outside), 10);
+}
+
+#[test]
 fn no_bit_is_cleared_while_that_would_send_pages_to_swap() {
     let mut sim = Sim::new(Settings::default());
     sim.send(Event::Host(Host { can_promote: true, clearing_is_harmful: true, ..Host::default() }));

@@ -172,7 +172,7 @@ impl Model<'_> {
                     Reply::Failed(Failure::Denied)
                 }
             },
-            Request::ClearAccessed(mut regions) => {
+            Request::ClearAccessed(mut regions) | Request::ClearAccessedNoSplit(mut regions) => {
                 regions.retain(|&region| self.heat(region, now, guesses).is_some());
                 self.cleared_at.extend(regions.iter().map(|&region| (region, now)));
                 Reply::Cleared(regions)
@@ -193,13 +193,15 @@ impl Model<'_> {
                     .map(|o| result(o.region, self.promote(o, now, guesses)))
                     .collect(),
             ),
-            Request::CountZeroes(regions) => {
+            Request::CountZeroes(regions) | Request::CountAllZeroes(regions) => {
                 let count = |region| ZeroCount { region, pages: self.zeroes(region, now, guesses) };
                 Reply::Zeroes(regions.into_iter().map(count).collect())
             }
             Request::Demote(regions) => Reply::Demoted(
                 regions.into_iter().map(|r| result(r, self.demote(r, now, guesses))).collect(),
             ),
+            Request::FindPartial(_) => Reply::Partial(Vec::new()),
+            Request::StopCounting => Reply::CountingStopped,
             Request::Locate { .. } => Reply::Located(None),
             _ => Reply::Failed(Failure::Other("a replay has no patched kernel".into())),
         }
@@ -273,6 +275,7 @@ impl Stage<'_> {
                 domain,
                 usage: Usage::Unlimited,
                 stalled: None,
+                is_swapping: false,
             }));
         }
     }
@@ -306,13 +309,20 @@ pub(super) fn replay(file: &[u8], config: Option<&Config>) -> Result<(Tallies, G
             | Entry::FramesReplied(_)
             | Entry::StartCompaction(_) => continue,
             Entry::Host(host) => {
-                let Host { can_promote, splitting_frees, thp_never, clearing_is_harmful, .. } =
-                    host;
+                let Host {
+                    can_promote,
+                    splitting_frees,
+                    thp_never,
+                    clearing_is_harmful,
+                    clearing_deactivates,
+                    ..
+                } = host;
                 let stock = Host {
                     can_promote,
                     splitting_frees,
                     thp_never,
                     clearing_is_harmful,
+                    clearing_deactivates,
                     ..Host::default()
                 };
                 stage.guesses.lacks_shim |= host != stock;

@@ -59,6 +59,14 @@ pub fn advise(regions: Range<u64>, advice: i32) {
     madvise(address(regions.start, 0), length(&regions), advice);
 }
 
+pub fn share(regions: Range<u64>) {
+    let (start, protection) =
+        (pointer(address(regions.start, 0)), libc::PROT_READ | libc::PROT_WRITE);
+    let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+    // SAFETY: the range is in the arena, which no reference covers.
+    assert_eq!(unsafe { libc::mmap(start, length(&regions), protection, flags, -1, 0) }, start);
+}
+
 pub fn fill_alike(regions: Range<u64>) {
     on_base_pages(|| {
         (address(regions.start, 0)..address(regions.end, 0))
@@ -130,14 +138,33 @@ impl Arena {
         });
     }
 
-    pub fn purge(&mut self, regions: Range<u64>, keep: u64) {
+    pub fn purge(&mut self, regions: Range<u64>, keep: u64, advice: i32) {
         for region in regions {
-            madvise(
-                address(region, keep),
-                usize::try_from((PAGES - keep) * PAGE).unwrap(),
-                libc::MADV_DONTNEED,
-            );
+            madvise(address(region, keep), usize::try_from((PAGES - keep) * PAGE).unwrap(), advice);
             self.filled.entry(region).and_modify(|filled| *filled = keep.min(*filled));
+        }
+    }
+
+    pub fn remap(&mut self, regions: Range<u64>, to: u64, page: u64) {
+        let (from, bytes) = (pointer(address(regions.start, 0)), length(&regions));
+        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        // SAFETY: both ranges are in the arena, which no reference covers.
+        let moved = unsafe { libc::mremap(from, bytes, bytes, flags, pointer(address(to, page))) };
+        assert_ne!(moved, libc::MAP_FAILED, "mremap: {}", std::io::Error::last_os_error());
+        for (old, new) in regions.zip(to..) {
+            // What a word must hold follows from its address, so the data is written anew.
+            if let Some(pages) = self.filled.remove(&old).filter(|_| page == 0) {
+                self.touch(new..new + 1, pages);
+            }
+        }
+    }
+
+    pub fn unmap_tails(&mut self, regions: Range<u64>, keep: u64) {
+        for region in regions {
+            self.filled.entry(region).and_modify(|filled| *filled = keep.min(*filled));
+            let bytes = usize::try_from((PAGES - keep) * PAGE).unwrap();
+            // SAFETY: no reference covers the pages, and only the filled ones are touched again.
+            assert_eq!(unsafe { libc::munmap(pointer(address(region, keep)), bytes) }, 0);
         }
     }
 

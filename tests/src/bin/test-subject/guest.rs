@@ -38,11 +38,15 @@ fn program(end: u32, stride: u32) -> Vec<u8> {
     parts.concat()
 }
 
+pub fn create_machine() -> RawFd {
+    let kvm = File::options().read(true).write(true).open("/dev/kvm").unwrap();
+    ioctl::<()>(kvm.as_raw_fd(), request_code_none!(KVM, 0x01), None)
+}
+
 /// Each vCPU stays on its CPU, if it is given one.
 pub fn run(regions: u64, stride_pages: u32, cpus: &[Option<u64>]) {
     let bytes = length(&(0..regions));
-    let kvm = File::options().read(true).write(true).open("/dev/kvm").unwrap();
-    let vm = ioctl::<()>(kvm.as_raw_fd(), request_code_none!(KVM, 0x01), None);
+    let vm = create_machine();
     let code = map(4096, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1);
     let program = program(ARENA_IN_GUEST + u32::try_from(bytes).unwrap(), stride_pages * 4096);
     // SAFETY: the page is new, and longer than the program.

@@ -32,7 +32,7 @@ fn main() {
     let (jobs, inbox) = mpsc::sync_channel::<Box<dyn FnOnce() + Send>>(0);
     thread::spawn(move || inbox.into_iter().for_each(|job| job()));
 
-    let mut fork = None;
+    let (mut fork, mut pins) = (None, Vec::new());
     println!("0");
     for line in io::stdin().lines() {
         let order = serde_json::from_str(&line.unwrap()).unwrap();
@@ -59,11 +59,25 @@ fn main() {
             Order::Rewrite(regions) => arena::rewrite(regions),
             Order::Work(work) => arena.work = work,
             Order::ReadHoles(regions) => arena.read_holes(regions),
-            Order::Purge { regions, keep } => arena.purge(regions, keep),
+            Order::Purge { regions, keep } => arena.purge(regions, keep, libc::MADV_DONTNEED),
+            Order::FreeLazily { regions, keep } => arena.purge(regions, keep, libc::MADV_FREE),
+            Order::Remap { regions, to } => arena.remap(regions, to, 0),
+            Order::RemapUnaligned { regions, to } => arena.remap(regions, to, 100),
+            Order::UnmapTails { regions, keep } => arena.unmap_tails(regions, keep),
+            Order::Share(regions) => arena::share(regions),
+            Order::DisableThpExceptAdvised => answer = tricks::disable_thp_except_advised().into(),
+            Order::StackWithMarker(regions) => answer = tricks::run_on_marked_stack(regions).into(),
+            Order::RegisterNotifier => _ = guest::create_machine(),
+            Order::ExitMainThread => {
+                drop(arena);
+                println!("0");
+                tricks::exit_thread()
+            }
             Order::Heat(regions) => arena.hot = regions,
             Order::Advise { regions, advice } => arena::advise(regions, advice),
             Order::Unmap(region) => arena.unmap(region),
-            Order::Pin(region) => tricks::pin(region),
+            Order::Pin(region) => pins.push(tricks::pin(region)),
+            Order::Unpin => pins.clear(),
             Order::Lock(regions) => tricks::lock(regions),
             Order::RegisterUserfaultfd(regions) => tricks::register_userfaultfd(regions),
             Order::DisableThp(disabled) => prctl::set_thp_disable(disabled).unwrap(),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::hint::black_box;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Barrier};
@@ -18,12 +18,13 @@ use nix::unistd::{self, ForkResult, Pid};
 
 use crate::arena::{address, length, pointer};
 
-pub fn pin(region: u64) {
+/// The page is pinned for as long as the pipe lives.
+pub fn pin(region: u64) -> (OwnedFd, OwnedFd) {
     let pipe = unistd::pipe().unwrap();
     let page = libc::iovec { iov_base: pointer(address(region, 0)), iov_len: 4096 };
     // SAFETY: the kernel only reads the iovec, and takes a reference on the page that it names.
     Errno::result(unsafe { libc::vmsplice(pipe.1.as_raw_fd(), &raw const page, 1, 0) }).unwrap();
-    mem::forget(pipe);
+    pipe
 }
 
 pub fn lock(regions: Range<u64>) {
@@ -53,6 +54,45 @@ pub fn run_in_real_time() {
     // SAFETY: the kernel only reads `priority`.
     Errno::result(unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &raw const priority) })
         .unwrap();
+}
+
+pub fn disable_thp_except_advised() -> bool {
+    const EXCEPT_ADVISED: u64 = 2;
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1u64, EXCEPT_ADVISED, 0u64, 0u64) == 0 }
+}
+
+pub fn exit_thread() -> ! {
+    // SAFETY: the thread's stack stays mapped, and no other thread waits for it.
+    unsafe { libc::syscall(libc::SYS_exit, 0) };
+    unreachable!()
+}
+
+pub fn run_on_marked_stack(regions: Range<u64>) -> bool {
+    const MADV_GUARD_INSTALL: i32 = 102;
+    extern "C" fn run(started: *mut libc::c_void) -> *mut libc::c_void {
+        // SAFETY: this is the barrier that is leaked below.
+        keep_stack_hot(unsafe { &*started.cast::<Barrier>() })
+    }
+    let (bottom, bytes) = (pointer(address(regions.start, 0)), length(&regions));
+    // SAFETY: nothing uses the page.
+    if unsafe { libc::madvise(bottom, 4096, MADV_GUARD_INSTALL) } != 0 {
+        return false;
+    }
+    let started: &Barrier = Box::leak(Box::new(Barrier::new(2)));
+    let (mut attributes, mut thread) = (mem::MaybeUninit::uninit(), 0);
+    // SAFETY: this initialises `attributes`.
+    unsafe { libc::pthread_attr_init(attributes.as_mut_ptr()) };
+    // SAFETY: the range is mapped for good, and is used for nothing else.
+    unsafe { libc::pthread_attr_setstack(attributes.as_mut_ptr(), bottom, bytes) };
+    let argument = std::ptr::from_ref(started).cast_mut().cast();
+    // SAFETY: `attributes` is initialised, and `argument` lives for good.
+    assert_eq!(
+        unsafe { libc::pthread_create(&raw mut thread, attributes.as_ptr(), run, argument) },
+        0
+    );
+    started.wait();
+    true
 }
 
 pub fn fork(lifetime: Duration) -> Pid {

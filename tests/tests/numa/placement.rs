@@ -1,0 +1,50 @@
+//! Promotion keeps memory on its nodes. These run on stock kernels too.
+
+use hugepaged_abi::Bytes;
+use hugepaged_tests::harness::lab::{self, Setting};
+use hugepaged_tests::harness::{Daemon, Launch, Subject, give_it_time};
+use hugepaged_tests::order::Order;
+
+use crate::{BALANCING, pages_on};
+
+#[test]
+#[ignore = "needs the VM lab: ./dev test --kernel"]
+fn case_30_interleaved_memory_stays_spread_over_its_nodes() {
+    let _settings = Setting::new(BALANCING, "0");
+    for sampler in ["auto", "bpf"] {
+        let mut subject = Subject::under_numactl("--interleave=0,1").with_hot_arena(32);
+        Daemon::managing(&subject, &format!("sampling.sampler = '{sampler}'"))
+            .wait_for_huge(&subject, 32);
+        let [first, second] = [0, 1].map(|node| pages_on(&subject, node));
+        assert!(first.abs_diff(second) <= 1024, "{first} and {second} pages with {sampler}");
+        subject.verify();
+    }
+}
+
+#[test]
+#[ignore = "needs the VM lab: ./dev test --kernel"]
+fn case_30_a_full_node_evicts_nothing_for_a_promotion_and_the_other_goes_on() {
+    let _settings = Setting::new(BALANCING, "0");
+    let mut on_full = Subject::under_numactl("--membind=1");
+    on_full.order(Order::Reserve { regions: 8 });
+    on_full.fill(0..8, 512);
+    // It spills over to node 0 once node 1 is at its watermark.
+    let mut filler = Subject::under_numactl("--preferred=1");
+    let regions = lab::node_meminfo(1, "MemFree").whole_regions();
+    filler.order(Order::Reserve { regions });
+    filler.order(Order::DisableThp(true));
+    filler.advise(0..regions, libc::MADV_POPULATE_WRITE);
+    filler.order(Order::Lock(0..regions));
+    let on_other = Subject::under_numactl("--membind=0").with_hot_arena(8);
+    on_full.heat(0..8);
+
+    let stalls = || lab::vmstat("pgscan_direct") + lab::vmstat("compact_stall");
+    let before = stalls();
+    let daemon = Launch::on([on_full.pid(), on_other.pid()]).start();
+    daemon.wait_for_huge(&on_other, 8);
+    daemon.wait_for_state(on_full.pid(), "node-full", Bytes::REGION);
+    give_it_time();
+    assert_eq!((on_full.huge(), stalls()), (Bytes::ZERO, before));
+    drop(filler);
+    daemon.wait_for_huge(&on_full, 8);
+}
