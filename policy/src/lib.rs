@@ -25,6 +25,7 @@ mod process;
 mod promotion;
 mod ranges;
 mod rate;
+mod reachability;
 mod rebalance;
 mod recovery;
 mod regions;
