@@ -5,6 +5,8 @@ mod affinity;
 mod backend;
 pub mod claims;
 mod error;
+pub mod exit;
+pub mod forks;
 mod frame_flags;
 mod frames;
 mod guests;
