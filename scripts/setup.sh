@@ -3,7 +3,7 @@
 
 BUILD_PACKAGES=(build-essential clang libelf-dev pkg-config zlib1g-dev)
 # shellcheck disable=SC2034 # used by ./dev
-TEST_PACKAGES=(default-jdk-headless prometheus redis-server shellcheck tmux util-linux)
+TEST_PACKAGES=(default-jdk-headless prometheus redis-server shellcheck sudo tmux util-linux)
 AS_ROOT=()
 
 say() { echo "dev: $*" >&2; }

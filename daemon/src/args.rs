@@ -42,7 +42,11 @@ pub struct Args {
     #[arg(short, long)]
     pub verbose: bool,
 
-    /// Run this command, manage it, and exit with its status
+    /// Print only errors
+    #[arg(short, long, conflicts_with = "verbose")]
+    pub quiet: bool,
+
+    /// Become this command, with the daemon beside it
     #[arg(last = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
 }

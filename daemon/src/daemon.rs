@@ -1,5 +1,6 @@
 //! The loop: feeds the engine and carries out its commands. Nothing here blocks.
 
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,11 +9,12 @@ use hugepaged_abi::{Failure, FrameReply, ProcessId, Reply, Request};
 use hugepaged_config::{Config, Mechanisms, Source};
 use hugepaged_kernel::claims::Claims;
 use hugepaged_kernel::host::ThpMode;
-use hugepaged_kernel::{Backend, Cancel};
+use hugepaged_kernel::{Backend, Cancel, exit};
 use hugepaged_policy::{Command, Engine, Event, GuestRefusal, Host, Mode, Time};
 use hugepaged_recording::Entry;
 use nix::sys::signal::Signal;
 use tokio::net::UnixStream;
+use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::action_log::ActionLog;
@@ -26,10 +28,11 @@ use crate::metrics::{Endpoint, Metrics};
 use crate::monitor::{Cgroups, Monitor, Readings};
 use crate::pause_file::PauseFile;
 use crate::recorder::Recorder;
+use crate::reporting;
 use crate::roster::{Member, Roster};
-use crate::signals::{self, Received};
+use crate::signals::Signals;
+use crate::stderr;
 use crate::summary::Summary;
-use crate::supervisor::Supervisor;
 use crate::systemd::Systemd;
 
 pub enum Message {
@@ -42,7 +45,6 @@ pub enum Message {
     GuestConnected(UnixStream),
     GuestSaid(ProcessId, Result<GuestMessage, GuestRefusal>),
     JobAbandoned,
-    Signalled(Received),
     ConfigRead(Result<Box<Config>, hugepaged_config::Error>),
 }
 
@@ -59,7 +61,7 @@ pub struct Parts {
     /// `None` for the service.
     pub family: Option<Family>,
     pub claims: Option<Claims>,
-    pub supervisor: Option<Supervisor>,
+    pub summary: Option<Summary>,
     pub systemd: Systemd,
     pub pause_file: Option<PauseFile>,
     pub recorder: Option<Recorder>,
@@ -91,9 +93,9 @@ pub struct Daemon {
     discovery: Discovery,
     monitor: Monitor,
     pub watched: Cgroups,
-    supervisor: Option<Supervisor>,
-    /// `None` for the service.
-    pub summary: Option<Summary>,
+    pub is_service: bool,
+    /// `None` for the service, under `--quiet`, and once it has been printed.
+    summary: Option<Summary>,
     started: Instant,
     is_done: bool,
 }
@@ -122,13 +124,13 @@ impl Daemon {
             systemd: parts.systemd,
             pause_file: parts.pause_file,
             reloads: Reloads::new(parts.config_reader),
-            summary: parts.family.is_some().then(Summary::default),
+            is_service: parts.family.is_none(),
+            summary: parts.summary,
             discovery: Discovery::start(parts.family, parts.claims, mailbox.clone()),
             monitor: Monitor::start(mailbox.clone()),
             watched: Cgroups::new(),
             mailbox,
             inbox,
-            supervisor: parts.supervisor,
             started: Instant::now(),
             is_done: false,
         };
@@ -140,30 +142,48 @@ impl Daemon {
         daemon
     }
 
-    /// Returns the exit status.
-    pub async fn run(mut self, listener: &Listener) -> anyhow::Result<i32> {
-        signals::deliver(self.mailbox.clone())?;
+    pub async fn run(mut self, listener: Listener, signals: Signals) {
+        self.serve(&listener, &signals).await;
+        self.systemd.stopping();
+        // Whoever waits for the summary finds the socket gone and the recording complete.
+        drop(listener);
+        self.finish_recordings().await;
+        self.print_summary();
+    }
+
+    async fn serve(&mut self, listener: &Listener, signals: &Signals) {
         let watchdog_interval = self.systemd.watchdog_interval();
         let mut watchdog =
             tokio::time::interval(watchdog_interval.unwrap_or(Duration::from_secs(3600)));
         let serving = listener.serve(self.mailbox.clone());
         tokio::pin!(serving);
+        self.discovery.scan_now();
         self.systemd.ready();
         while !self.is_done {
             let wake = self.engine.next_wake().and_then(|time| self.started.checked_add(time.0));
             tokio::select! {
                 Some(message) = self.inbox.recv() => self.take(message),
+                Ok(signal) = signals.next() => self.take_signal(signal),
                 () = tokio::time::sleep_until(wake.unwrap_or(self.started).into()), if wake.is_some() => self.step(Event::Tick),
                 _ = watchdog.tick(), if watchdog_interval.is_some() => self.systemd.alive(),
                 () = &mut serving => {}
             }
         }
-        self.systemd.stopping();
-        self.finish_recordings().await;
-        if let Some(summary) = &self.summary {
+    }
+
+    fn update_summary(&mut self) {
+        let now = self.now();
+        if let Some(summary) = &mut self.summary {
+            let managed = self.roster.members.iter().filter(|(_, it)| it.mode() == Mode::Manage);
+            summary.update(&self.engine, managed.map(|(&id, _)| id), now);
+        }
+    }
+
+    fn print_summary(&mut self) {
+        self.update_summary();
+        if let Some(summary) = self.summary.take() {
             summary.print(&self.metrics, self.started.elapsed(), self.dry_run);
         }
-        Ok(self.supervisor.and_then(|supervisor| supervisor.status()).unwrap_or(0))
     }
 
     pub fn now(&self) -> Time {
@@ -201,7 +221,11 @@ impl Daemon {
         let (handle, backend, mailbox) =
             (Arc::clone(&member.handle), Arc::clone(&self.backend), self.mailbox.clone());
         tokio::task::spawn_blocking(move || {
-            let _ = mailbox.send(Message::Replied(id, handle.execute(&backend, &request, &cancel)));
+            let reply = match handle.execute(&backend, &request, &cancel) {
+                Reply::Failed(_) if exit::is_exiting(id.pid) => Reply::Failed(Failure::Gone),
+                reply => reply,
+            };
+            let _ = mailbox.send(Message::Replied(id, reply));
         });
     }
 
@@ -219,30 +243,49 @@ impl Daemon {
             Message::GuestSaid(id, said) => self.hear_guest(id, said),
             Message::JobAbandoned => self.step(Event::CancelJob),
             Message::Called(call) => self.answer(call),
-            Message::Signalled(received) => self.take_signal(received),
             Message::ConfigRead(result) => self.finish_reload(result.map(|config| *config)),
         }
     }
 
     fn take_reply(&mut self, id: ProcessId, reply: Reply) {
+        if reply == Reply::Failed(Failure::Gone) {
+            self.forget(id, Event::Replied(id, reply));
+            self.discovery.forget(id);
+            return;
+        }
         if let Some(member) = self.roster.members.get_mut(&id) {
             member.cancel = None;
-            member.failure =
-                if let Reply::Failed(failure) = &reply { Some(failure.clone()) } else { None };
         }
-        let is_gone = reply == Reply::Failed(Failure::Gone);
+        let failure =
+            if let Reply::Failed(failure) = &reply { Some(failure.clone()) } else { None };
+        let for_summary = self.summary.is_some().then(|| reply.clone());
         self.step(Event::Replied(id, reply));
-        if is_gone {
-            self.roster.members.remove(&id);
-            self.discovery.forget(id);
+        if let Some(member) = self.roster.members.get_mut(&id) {
+            reporting::note_reachability(&mut member.failure, failure, &self.engine, id);
         }
+        if let Some((summary, reply)) = self.summary.as_mut().zip(for_summary) {
+            summary.note_reply(id, &reply, &self.engine);
+        }
+    }
+
+    /// `event` tells the engine that the process has gone.
+    fn forget(&mut self, id: ProcessId, event: Event) -> Option<Member> {
+        self.update_summary();
+        if let Some(summary) = &mut self.summary {
+            summary.sharing.remove(id);
+        }
+        self.step(event);
+        self.roster.members.remove(&id)
     }
 
     fn take_scan(&mut self, scan: Scan) {
         let has_changes = !scan.changes.is_empty();
         for change in scan.changes {
             match change {
-                Change::Described { id, identity, scope, description } => {
+                Change::Described { id, identity, stack_start, scope, description } => {
+                    if let Some(summary) = &mut self.summary {
+                        summary.sharing.add(id, stack_start);
+                    }
                     match self.roster.describe(id, identity, scope, *description, &self.config) {
                         Some(event) => self.step(event),
                         None => self.record_renaming(id),
@@ -253,9 +296,8 @@ impl Daemon {
                     self.step(Event::Resized(id));
                 }
                 Change::Gone(id) => {
-                    self.step(Event::Gone(id));
-                    if let Some(member) =
-                        self.roster.members.remove(&id).filter(|_| self.backend.can_govern())
+                    if let Some(member) = self.forget(id, Event::Gone(id))
+                        && self.backend.can_govern()
                     {
                         let backend = Arc::clone(&self.backend);
                         // It may live on, claimed by a scoped run.
@@ -267,8 +309,25 @@ impl Daemon {
         if has_changes {
             self.focus_watchers();
         }
-        self.is_done |= scan.all_exited
-            && self.supervisor.as_ref().is_none_or(|command| command.status().is_some());
+        if let Some(pidfd) = scan.oldest {
+            self.scan_on_exit(pidfd);
+        }
+        if scan.has_left_stderr {
+            self.print_summary();
+            stderr::close();
+        }
+        self.is_done |= scan.all_exited;
+    }
+
+    /// So that a run ends with its last process, and not a scan interval later.
+    fn scan_on_exit(&self, pidfd: OwnedFd) {
+        let discovery = self.discovery.clone();
+        if let Ok(pidfd) = pipe::Receiver::from_owned_fd_unchecked(pidfd) {
+            tokio::spawn(async move {
+                let _ = pidfd.readable().await;
+                discovery.scan_now();
+            });
+        }
     }
 
     /// Tells the watching threads what matters now.
@@ -291,6 +350,7 @@ impl Daemon {
         });
         self.health.set(Trouble::LimitUnreadable, message);
         self.check_processes();
+        self.update_summary();
         self.call_hypervisor();
         self.digest.log_if_due();
     }
@@ -321,21 +381,10 @@ impl Daemon {
         self.health.set(Trouble::ThpNever, is_blocked.then(|| message.into()));
     }
 
-    fn take_signal(&mut self, Received { signal, from_terminal }: Received) {
-        match (signal, &mut self.supervisor) {
-            (Signal::SIGCHLD, Some(supervisor)) => {
-                supervisor.reap();
-                if supervisor.status().is_some() {
-                    self.discovery.scan_now();
-                }
-            }
-            (Signal::SIGHUP, supervisor) if self.source.is_some() || supervisor.is_none() => {
-                self.begin_reload(None)
-            }
-            (_, Some(supervisor)) if supervisor.forward(signal, from_terminal) => {}
-            (Signal::SIGTERM | Signal::SIGINT | Signal::SIGQUIT | Signal::SIGHUP, _) => {
-                self.is_done = true
-            }
+    fn take_signal(&mut self, signal: Signal) {
+        match signal {
+            Signal::SIGHUP => self.begin_reload(None),
+            Signal::SIGTERM | Signal::SIGINT | Signal::SIGQUIT => self.is_done = true,
             _ => {}
         }
     }

@@ -1,7 +1,6 @@
 //! Logs go to the journal under systemd, and to standard error otherwise.
 
 use std::fmt;
-use std::os::unix::fs::MetadataExt;
 
 use tracing::{Event, Level, Subscriber};
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
@@ -15,11 +14,10 @@ use tracing_subscriber::registry::LookupSpan;
 const BACKLOG: usize = 4096;
 
 /// Dropping the result writes out the backlog.
-pub fn init(verbose: bool) -> WorkerGuard {
+pub fn init(level: Level) -> WorkerGuard {
     let (writer, guard) =
         NonBlockingBuilder::default().buffered_lines_limit(BACKLOG).finish(std::io::stderr());
-    let level = if verbose { Level::DEBUG } else { Level::INFO };
-    let journal = stderr_is_journal().then(tracing_journald::layer).and_then(Result::ok);
+    let journal = crate::stderr::is_journal().then(tracing_journald::layer).and_then(Result::ok);
     let stderr = journal.is_none().then(|| {
         tracing_subscriber::fmt::layer()
             .event_format(Plain)
@@ -39,14 +37,6 @@ pub fn init(verbose: bool) -> WorkerGuard {
         .with(Targets::new().with_target(env!("CARGO_CRATE_NAME"), level))
         .init();
     guard
-}
-
-/// The variable alone is not enough: children of a service inherit it.
-fn stderr_is_journal() -> bool {
-    let stderr =
-        std::fs::metadata("/proc/self/fd/2").map(|file| format!("{}:{}", file.dev(), file.ino()));
-    std::env::var("JOURNAL_STREAM")
-        .is_ok_and(|journal| stderr.is_ok_and(|stderr| stderr == journal))
 }
 
 /// Our lines mix with a command's, so each starts with our name.

@@ -12,6 +12,7 @@ mod digest;
 mod discovery;
 mod guests;
 mod health;
+mod launcher;
 mod logging;
 mod metrics;
 mod monitor;
@@ -21,8 +22,8 @@ mod reporting;
 mod roster;
 mod signals;
 mod startup;
+mod stderr;
 mod summary;
-mod supervisor;
 mod systemd;
 
 use std::io::Write;
@@ -34,13 +35,13 @@ use crate::args::Args;
 
 fn main() {
     let args = Args::parse();
-    let status = startup::run(&args).unwrap_or_else(|error| {
+    let status = startup::run(&args).map(|()| 0).unwrap_or_else(|error| {
         let _ = writeln!(
             std::io::stderr(),
             "hugepaged: {}",
             hugepaged_api::Text::from(format!("{error:#}"))
         );
-        supervisor::status_of_failure(&error, !args.command.is_empty())
+        launcher::status_of_failure(&error, !args.command.is_empty())
     });
     // Returning would wait for workers, which may hang in the kernel.
     process::exit(status);

@@ -1,16 +1,30 @@
 //! Turns what happens into log lines, metrics and health.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use hugepaged_abi::{DomainId, Failure, FrameReply};
+use hugepaged_abi::{DomainId, Failure, FrameReply, ProcessId};
 use hugepaged_api::Text;
-use hugepaged_policy::{Mode, Notice};
+use hugepaged_policy::{Engine, Mode, Notice};
 
 use crate::action_log::{Deed, unix_time};
 use crate::daemon::Daemon;
 use crate::health::Trouble;
 use crate::monitor;
+
+/// The engine decides whether a process is unreachable, and `cause` keeps why. To be called once the
+/// engine has the reply, with its failure if it was one.
+pub fn note_reachability(
+    cause: &mut Option<Failure>,
+    failure: Option<Failure>,
+    engine: &Engine,
+    id: ProcessId,
+) {
+    if !engine.is_unreachable(id) {
+        *cause = None;
+    } else if failure.is_some() {
+        *cause = failure;
+    }
+}
 
 impl Daemon {
     pub fn domain_name(&self, domain: DomainId) -> Text {
@@ -58,7 +72,7 @@ impl Daemon {
         let workload = || member.and_then(|member| member.description.facts.workload());
         self.action_log.push(unix_time(), deed, member, rule);
         self.metrics.count_deed(&deed, rule.unwrap_or(""));
-        if self.summary.is_none() {
+        if self.is_service {
             self.digest.add(&deed, workload(), rule.unwrap_or(""));
         }
         tracing::debug!(
@@ -87,9 +101,9 @@ impl Daemon {
 
     pub fn check_processes(&mut self) {
         let report = self.engine.report();
-        let managed =
-            || self.roster.members.iter().filter(|(_, member)| member.mode() == Mode::Manage);
-        let unreachable = managed().find_map(|(_, member)| match member.failure.as_ref()? {
+        let mut managed =
+            self.roster.members.iter().filter(|(_, member)| member.mode() == Mode::Manage);
+        let unreachable = managed.find_map(|(_, member)| match member.failure.as_ref()? {
             // The lack of root has been reported already.
             Failure::Denied if !self.backend.can_promote() && !self.dry_run => None,
             Failure::Denied => {
@@ -109,15 +123,6 @@ impl Daemon {
         self.health.set(Trouble::Stuck, (stuck > 0).then_some(message));
         if !report.is_fragmented() {
             self.health.set(Trouble::Fragmented, None);
-        }
-        if let Some(summary) = &mut self.summary {
-            let mut total = BTreeMap::new();
-            for (state, bytes) in
-                managed().filter_map(|(&id, _)| report.process(id)).flat_map(|p| p.bytes_by_state)
-            {
-                *total.entry(state).or_default() += bytes;
-            }
-            summary.consider(total);
         }
     }
 
@@ -159,9 +164,50 @@ impl Daemon {
             Trouble::CannotPromote,
             cannot_promote.map(|cause| format!("cannot {cause}; processes are only observed")),
         );
-        if self.summary.is_some() && !Path::new("/proc/thread-self/children").exists() {
+        if !self.is_service && !Path::new("/proc/thread-self/children").exists() {
             let message = "the kernel lacks CONFIG_PROC_CHILDREN, so descendants are not managed";
             self.health.set(Trouble::NoChildrenLists, Some(message.into()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hugepaged_abi::{Reply, Request};
+    use hugepaged_policy::{Command, Event, Host, ProcessSettings, Time};
+
+    use super::*;
+
+    #[test]
+    fn a_failed_survey_makes_a_process_unreachable_and_a_failure_to_govern_does_not() {
+        let id = ProcessId { generation: 1, pid: 7 };
+        let mut engine = Engine::new(Default::default());
+        let settings = ProcessSettings { mode: Mode::Manage, ..ProcessSettings::default() };
+        let mut events = vec![
+            Event::Memory(Vec::new()),
+            Event::Process { id, settings, cgroups: Vec::new() },
+            Event::Host(Host { can_promote: true, can_govern: true, ..Host::default() }),
+        ];
+        let mut asked = Vec::new();
+        let mut step = |engine: &mut Engine, event| {
+            for command in engine.step(Time::default(), event) {
+                if let Command::Ask(_, request) = command {
+                    asked.push(request);
+                }
+            }
+            (!asked.is_empty()).then(|| asked.remove(0))
+        };
+        let mut request = None;
+        while let Some(event) = events.pop() {
+            request = request.or(step(&mut engine, event));
+        }
+
+        let (mut cause, mut causes) = (None, Vec::new());
+        while let Some(failed) = request {
+            request = step(&mut engine, Event::Replied(id, Reply::Failed(Failure::Denied)));
+            note_reachability(&mut cause, Some(Failure::Denied), &engine, id);
+            causes.push((matches!(failed, Request::Govern(_)), cause.clone()));
+        }
+        assert_eq!(causes, [(false, Some(Failure::Denied)), (true, None)]);
     }
 }

@@ -58,7 +58,7 @@ pub struct Member {
     pub handle: Arc<Handle>,
     /// Set while a request is outstanding.
     pub cancel: Option<Cancel>,
-    /// Why the last request failed, if it did.
+    /// Why the engine takes it for unreachable, if it does.
     pub failure: Option<Failure>,
     pub guest_refusals: BTreeMap<GuestRefusal, u64>,
     scope: Scope,

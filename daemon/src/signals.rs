@@ -1,12 +1,13 @@
-//! Signals, read from a descriptor so that their sender is known.
+//! Signals, read from a descriptor on the loop.
 
-use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use std::io;
+use std::os::fd::AsFd;
+
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use tokio::net::unix::pipe;
 
-use crate::daemon::{Mailbox, Message};
-
-const HANDLED: [Signal; 7] = [
-    Signal::SIGCHLD,
+const HANDLED: [Signal; 6] = [
     Signal::SIGHUP,
     Signal::SIGINT,
     Signal::SIGQUIT,
@@ -15,32 +16,34 @@ const HANDLED: [Signal; 7] = [
     Signal::SIGUSR2,
 ];
 
-#[derive(Clone, Copy, Debug)]
-pub struct Received {
-    pub signal: Signal,
-    /// A terminal signals its whole foreground group, which a command may be in.
-    pub from_terminal: bool,
+/// To be called before any thread starts.
+pub fn block() -> nix::Result<()> {
+    SigSet::from_iter(HANDLED).thread_block()
 }
 
-/// To be called before any thread starts. Returns the mask as it was.
-pub fn block() -> nix::Result<SigSet> {
-    SigSet::from_iter(HANDLED).thread_swap_mask(SigmaskHow::SIG_BLOCK)
+/// The signals that [`block`] holds back.
+pub struct Signals {
+    fd: SignalFd,
+    /// A duplicate of it. tokio waits on any descriptor as on a pipe, and `AsyncFd` needs `unsafe`.
+    readiness: pipe::Receiver,
 }
 
-/// Delivers the signals that [`block`] holds back.
-pub fn deliver(mailbox: Mailbox) -> nix::Result<()> {
-    let signals = SignalFd::with_flags(&SigSet::from_iter(HANDLED), SfdFlags::SFD_CLOEXEC)?;
-    std::thread::spawn(move || {
+impl Signals {
+    pub fn open() -> io::Result<Self> {
+        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+        let fd = SignalFd::with_flags(&SigSet::from_iter(HANDLED), flags)?;
+        let readiness = pipe::Receiver::from_owned_fd_unchecked(fd.as_fd().try_clone_to_owned()?)?;
+        Ok(Self { fd, readiness })
+    }
+
+    pub async fn next(&self) -> io::Result<Signal> {
+        let read = || Ok(self.fd.read_signal()?.ok_or(io::ErrorKind::WouldBlock)?);
         loop {
-            let Ok(Some(info)) = signals.read_signal() else { continue };
-            let Ok(signal) = Signal::try_from(info.ssi_signo.cast_signed()) else { continue };
-            // A hang-up goes to the session's leader alone, which may be us.
-            let is_keyboard = matches!(signal, Signal::SIGINT | Signal::SIGQUIT);
-            let from_terminal = is_keyboard && info.ssi_code == nix::libc::SI_KERNEL;
-            if mailbox.send(Message::Signalled(Received { signal, from_terminal })).is_err() {
-                return;
+            self.readiness.readable().await?;
+            match self.readiness.try_io(read) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                info => return Ok(Signal::try_from(info?.ssi_signo.cast_signed())?),
             }
         }
-    });
-    Ok(())
+    }
 }

@@ -1,7 +1,9 @@
 //! Everything before the loop. Whatever can be refused is refused before a command starts.
 
 use std::fs::File;
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,48 +19,76 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Uid;
+use tracing::Level;
 
 use crate::args::Args;
 use crate::aside::Aside;
 use crate::control::Listener;
 use crate::daemon::{Daemon, Parts};
 use crate::discovery::Family;
+use crate::launcher::{self, Launcher};
 use crate::logging;
 use crate::pause_file::PauseFile;
 use crate::recorder::Recorder;
 use crate::roster::Roster;
-use crate::signals;
-use crate::supervisor::Supervisor;
+use crate::signals::{self, Signals};
+use crate::stderr::SummarySink;
+use crate::summary::Summary;
 use crate::systemd::Systemd;
 
 const SERVICE_STATE_DIR: &str = "/var/lib/hugepaged";
 /// Far more than the work needs, so that calls which hang leave threads for the rest.
 const MAX_WORKERS: usize = 64;
+/// A command's daemon may share the command's limit on tasks.
+const COMMAND_WORKERS: usize = 4;
+/// Those, the loop, the log, discovery, the monitor, and the readers of configs and command lines.
+pub const COMMAND_THREADS: u64 = COMMAND_WORKERS as u64 + 6;
+/// How long the daemon of a command that has just ended may take to give up its socket.
+const SOCKET_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Returns the exit status.
-pub fn run(args: &Args) -> anyhow::Result<i32> {
-    let signal_mask = signals::block()?;
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    host::require_supported(Path::new("/"), std::env::consts::ARCH)?;
+    // The config may be an inherited descriptor, which a command's daemon does not keep.
+    let source = config_source(args);
+    let config = source.as_ref().map_or_else(|| Ok(Config::default()), Source::load)?;
+    if args.command.is_empty() {
+        return serve(args, config, source, None);
+    }
+    let launcher = launcher::fork_daemon(args)?;
+    if let Err(error) = serve(args, config, source, Some(&launcher)) {
+        launcher.refuse(&error);
+    }
+    Ok(())
+}
+
+fn serve(
+    args: &Args,
+    config: Config,
+    source: Option<Source>,
+    launcher: Option<&Launcher>,
+) -> anyhow::Result<()> {
+    signals::block()?;
     if args.is_service() {
         enter_cgroup_namespace_of_init();
     }
+    // Each process takes two descriptors.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     // This starts a thread, which must have the signals blocked too.
-    let _log = logging::init(args.verbose);
-    let root = Path::new("/");
-    host::require_supported(root, std::env::consts::ARCH)?;
-    let source = config_source(args);
-    let config = source.as_ref().map_or_else(|| Ok(Config::default()), Source::load)?;
+    let _log = logging::init(log_level(args));
 
     // Without root there is nothing to claim a process for.
     let claims = Claims::open(Path::new(RUNTIME_DIR)).ok();
-    let mut family = Family::default();
-    for &pid in &args.pids {
-        family.add_running(pid, claims.as_ref())?;
-    }
-    let backend = probe(&config)?;
+    let family = (!args.is_service()).then(|| gather_family(args, launcher, claims.as_ref()));
+    let family = family.transpose()?;
+    // An inherited PR_SET_THP_DISABLE would fail the probes. A command is another process by now,
+    // and keeps its own.
+    let _ = prctl::set_thp_disable(false);
+    let backend = Backend::probe(&config.mechanisms.options())?;
 
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(MAX_WORKERS)
+        .max_blocking_threads(if launcher.is_some() { COMMAND_WORKERS } else { MAX_WORKERS })
         .thread_keep_alive(Duration::MAX)
         .build()?;
     // While it has one worker, tokio queues work when the host refuses it another.
@@ -66,10 +96,17 @@ pub fn run(args: &Args) -> anyhow::Result<i32> {
     let start_aside = || Aside::start().context("cannot start a thread");
     let config_reader = start_aside()?;
     let entered = runtime.enter();
-    let socket = args.socket.clone().unwrap_or_else(|| default_socket(args, claims.is_some()));
+    let signals = Signals::open()?;
+    let socket = match &args.socket {
+        Some(socket) => socket.clone(),
+        None => default_socket(args, launcher, claims.is_some()),
+    };
+    if launcher.is_some() {
+        await_predecessor(&socket);
+    }
     let listener = Listener::bind(&socket)
         .with_context(|| format!("cannot listen on {}", socket.display()))?;
-    let roster = Roster::new(MemoryHierarchy::read(root)?);
+    let roster = Roster::new(MemoryHierarchy::read(Path::new("/"))?);
     tracing::info!(
         event = "start",
         "{} backend, {} sampler, control socket {}",
@@ -78,28 +115,16 @@ pub fn run(args: &Args) -> anyhow::Result<i32> {
         Text::from(socket.display().to_string())
     );
 
+    let state_dir =
+        args.state_dir.clone().or_else(|| args.is_service().then(|| SERVICE_STATE_DIR.into()));
+    let pause_file =
+        state_dir.map(|dir| start_aside().map(|it| PauseFile::open(&dir, it))).transpose()?;
     let create =
         |path| create_file(path).with_context(|| format!("cannot record in {}", path.display()));
     let writer = args.record.as_ref().map(|_| start_aside()).transpose()?;
     let recording = args.record.as_deref().map(create).transpose()?.zip(writer);
+    let sink = launcher.map_or(SummarySink::Stderr, |it| SummarySink::for_child_of(it.parent));
 
-    if !args.command.is_empty() {
-        family.adopt_orphans();
-    }
-    let supervisor = (!args.command.is_empty())
-        .then(|| Supervisor::start(&args.command, signal_mask))
-        .transpose()
-        // An empty recording would be in the way of the next try.
-        .inspect_err(|_| args.record.iter().for_each(|path| _ = std::fs::remove_file(path)))?;
-    if let Some(supervisor) = &supervisor {
-        family.add_command(supervisor.pid());
-    }
-    // Each process takes two descriptors. The command keeps the limit that it was given.
-    let _ = getrlimit(Resource::RLIMIT_NOFILE)
-        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
-
-    let state_dir =
-        args.state_dir.clone().or_else(|| args.is_service().then(|| SERVICE_STATE_DIR.into()));
     let daemon = Daemon::start(Parts {
         backend: Arc::new(backend),
         config,
@@ -107,19 +132,55 @@ pub fn run(args: &Args) -> anyhow::Result<i32> {
         config_reader,
         dry_run: args.dry_run,
         roster,
-        family: (!args.is_service()).then_some(family),
+        family,
         claims,
-        systemd: Systemd { enabled: supervisor.is_none() },
-        supervisor,
-        pause_file: state_dir
-            .map(|dir| start_aside().map(|it| PauseFile::open(&dir, it)))
-            .transpose()?,
+        summary: (!args.is_service() && !args.quiet).then(|| Summary::new(sink)),
+        systemd: Systemd { enabled: launcher.is_none() },
+        pause_file,
         recorder: recording.map(|(file, writer)| record(writer, file, args.record_max_size)),
     });
     drop(entered);
-    let status = runtime.block_on(daemon.run(&listener));
+    // The daemon has its threads by now, whatever the command does with its limit on tasks.
+    if launcher.is_none_or(Launcher::release) {
+        runtime.block_on(daemon.run(listener, signals));
+    } else if let Some(path) = &args.record {
+        // An empty recording would be in the way of the next try.
+        let _ = std::fs::remove_file(path);
+    }
     runtime.shutdown_background();
-    status
+    Ok(())
+}
+
+fn log_level(args: &Args) -> Level {
+    if args.quiet {
+        Level::ERROR
+    } else if args.verbose {
+        Level::DEBUG
+    } else {
+        Level::INFO
+    }
+}
+
+fn gather_family(
+    args: &Args,
+    launcher: Option<&Launcher>,
+    claims: Option<&Claims>,
+) -> anyhow::Result<Family> {
+    let mut family = Family::follow();
+    for &pid in &args.pids {
+        family.add_running(pid, claims)?;
+    }
+    if let Some(launcher) = launcher {
+        family.add_command(launcher.pid, launcher.program.as_deref(), claims)?;
+    }
+    Ok(family)
+}
+
+/// A daemon ends just after its command, by when a script may have started the next.
+fn await_predecessor(socket: &Path) {
+    if let Ok(mut stream) = UnixStream::connect(socket) {
+        let _ = stream.set_read_timeout(Some(SOCKET_TIMEOUT)).and_then(|()| stream.read(&mut [0]));
+    }
 }
 
 /// A container that shares the host's processes still has a view of cgroups of its own, in which
@@ -157,7 +218,7 @@ fn config_source(args: &Args) -> Option<Source> {
     }
 }
 
-fn default_socket(args: &Args, owns_runtime_dir: bool) -> PathBuf {
+fn default_socket(args: &Args, launcher: Option<&Launcher>, owns_runtime_dir: bool) -> PathBuf {
     if args.is_service() {
         return SERVICE_SOCKET.into();
     }
@@ -166,18 +227,11 @@ fn default_socket(args: &Args, owns_runtime_dir: bool) -> PathBuf {
     } else {
         std::env::temp_dir()
     };
-    folder.join(format!("{SCOPED_SOCKET_PREFIX}{}.sock", std::process::id()))
-}
-
-fn probe(config: &Config) -> anyhow::Result<Backend> {
-    // An inherited PR_SET_THP_DISABLE would fail the probes, and a command must still inherit it.
-    let inherited = prctl::get_thp_disable().unwrap_or(false);
-    if inherited {
-        prctl::set_thp_disable(false)?;
-    }
-    let backend = Backend::probe(&config.mechanisms.options());
-    if inherited {
-        prctl::set_thp_disable(true)?;
-    }
-    Ok(backend?)
+    let named_after = |pid: i32| folder.join(format!("{SCOPED_SOCKET_PREFIX}{pid}.sock"));
+    // The caller knows only the command's PID. An earlier command may have had that PID, and its
+    // daemon may live on with its descendants.
+    let commands = launcher.map(|launcher| named_after(launcher.pid));
+    commands
+        .filter(|path| UnixStream::connect(path).is_err())
+        .unwrap_or_else(|| named_after(std::process::id().cast_signed()))
 }

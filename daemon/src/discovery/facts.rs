@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
 use std::time::{Duration, Instant};
 
@@ -33,16 +34,36 @@ pub struct Description {
 #[derive(Default)]
 pub struct CmdlineRead(Option<Receiver<Vec<u8>>>);
 
+/// The thread for the next read. Reads that hang keep theirs.
+struct CmdlineReader {
+    idle: Option<Aside>,
+    /// Each read under way holds a clone.
+    reads: Arc<()>,
+    max_hung_reads: usize,
+}
+
+impl CmdlineReader {
+    fn take(&mut self) -> Option<Aside> {
+        let may_start = Arc::strong_count(&self.reads) <= self.max_hung_reads;
+        match self.idle.take() {
+            None if may_start => Aside::start().ok(),
+            idle => idle,
+        }
+    }
+}
+
 impl CmdlineRead {
-    fn poll(&mut self, pid: i32, reader: &mut Option<Aside>) -> Option<Vec<u8>> {
+    fn poll(&mut self, pid: i32, reader: &mut CmdlineReader) -> Option<Vec<u8>> {
         if let Some(late) = &self.0 {
             let result = late.try_recv();
             self.0.take_if(|_| result != Err(TryRecvError::Empty));
             return result.ok();
         }
-        let thread = reader.take().or_else(|| Aside::start().ok())?;
+        let thread = reader.take()?;
+        let read = Arc::clone(&reader.reads);
         let (done, pending) = mpsc::channel();
         thread.run(move || {
+            let _under_way = read;
             let mut bytes = Vec::new();
             let file = File::open(format!("/proc/{pid}/cmdline"));
             if file.and_then(|file| file.take(MAX_CMDLINE_BYTES).read_to_end(&mut bytes)).is_ok() {
@@ -54,7 +75,7 @@ impl CmdlineRead {
             // The stuck read keeps this thread, and the next gets another.
             self.0 = Some(pending);
         } else {
-            *reader = Some(thread);
+            reader.idle = Some(thread);
         }
         result.ok()
     }
@@ -66,9 +87,8 @@ pub fn membership(pid: i32) -> Membership {
     ))
 }
 
-#[derive(Default)]
 pub struct Describer {
-    cmdline_reader: Option<Aside>,
+    cmdline_reader: CmdlineReader,
     user_names: HashMap<u32, Option<String>>,
     /// By container ID.
     pod_names: HashMap<String, PodNames>,
@@ -76,6 +96,16 @@ pub struct Describer {
 }
 
 impl Describer {
+    pub fn start(max_hung_reads: usize) -> Self {
+        let idle = Aside::start().ok();
+        Self {
+            cmdline_reader: CmdlineReader { idle, reads: Arc::default(), max_hung_reads },
+            user_names: HashMap::new(),
+            pod_names: HashMap::new(),
+            pod_names_read_at: None,
+        }
+    }
+
     /// `None` if the process has gone, or does not answer yet.
     pub fn describe(&mut self, pid: i32, cmdline: &mut CmdlineRead) -> Option<Description> {
         let path = |file: &str| format!("/proc/{pid}/{file}");

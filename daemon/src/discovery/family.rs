@@ -2,14 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::os::fd::OwnedFd;
+use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use hugepaged_config::Scope;
-use hugepaged_kernel::Identity;
 use hugepaged_kernel::claims::Claims;
+use hugepaged_kernel::{Identity, exit};
 use procfs::process::{Stat, StatFlags};
 
 use super::Description;
+use super::descendants::Descendants;
+use crate::stderr;
 
 /// A PID and its start time, which together name one process for good.
 type Member = (i32, u64);
@@ -21,8 +25,11 @@ pub struct Family {
     members: BTreeMap<i32, u64>,
     /// The programs that the roots run. A server that forks into the background is still named.
     programs: BTreeSet<String>,
-    /// Orphans of a command become our own children. These we had before, as from `> >(tee log)`.
-    inherited_children: Option<Vec<i32>>,
+    descendants: Descendants,
+    /// The member whose exit the loop waits for.
+    watched: Option<Member>,
+    /// The command, for as long as the daemon keeps its caller's stderr.
+    command: Option<Member>,
 }
 
 fn children_of(pid: i32) -> Vec<i32> {
@@ -41,7 +48,15 @@ fn has_exited(stat: &Stat) -> bool {
     matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1
 }
 
+fn is_us(stat: &Stat) -> bool {
+    stat.pid.cast_unsigned() == std::process::id()
+}
+
 impl Family {
+    pub fn follow() -> Self {
+        Self { descendants: Descendants::follow(), ..Self::default() }
+    }
+
     pub fn add_running(&mut self, pid: i32, claims: Option<&Claims>) -> anyhow::Result<()> {
         let stat = Identity::read_stat(pid).ok().filter(|stat| !has_exited(stat));
         let stat = stat.with_context(|| format!("there is no process {pid}"))?;
@@ -53,39 +68,63 @@ impl Family {
             claims.is_none_or(|claims| claims.claim(pid)),
             "another hugepaged already manages process {pid}"
         );
-        self.add_root(&stat);
+        self.add_root(&stat, fs::read_link(format!("/proc/{pid}/exe")).ok().as_deref());
         Ok(())
     }
 
-    /// To be called before a command is started.
-    pub fn adopt_orphans(&mut self) {
-        self.inherited_children = Some(children_of(std::process::id().cast_signed()));
-    }
-
-    fn is_adopted(&self, child: i32) -> bool {
-        self.inherited_children.as_ref().is_some_and(|inherited| !inherited.contains(&child))
-    }
-
-    /// A process that exits during a scan may leave orphans that the scan has missed.
-    pub(super) fn has_ended(&self) -> bool {
-        self.members.is_empty()
-            && !children_of(std::process::id().cast_signed())
-                .into_iter()
-                .any(|child| self.is_adopted(child))
-    }
-
-    pub fn add_command(&mut self, pid: i32) {
-        if let Ok(stat) = Identity::read_stat(pid) {
-            self.add_root(&stat);
+    /// The process is about to run `program`.
+    pub fn add_command(
+        &mut self,
+        pid: i32,
+        program: Option<&Path>,
+        claims: Option<&Claims>,
+    ) -> anyhow::Result<()> {
+        let stat = Identity::read_stat(pid)?;
+        if let Some(claims) = claims {
+            // A command that another scoped run has claimed stays that run's.
+            claims.claim(pid);
         }
+        self.add_root(&stat, program);
+        self.command = Some((pid, stat.starttime));
+        Ok(())
     }
 
-    fn add_root(&mut self, stat: &Stat) {
+    fn add_root(&mut self, stat: &Stat, program: Option<&Path>) {
         self.roots.insert((stat.pid, stat.starttime));
         self.members.insert(stat.pid, stat.starttime);
-        if let Ok(program) = fs::read_link(format!("/proc/{}/exe", stat.pid)) {
-            self.programs.insert(program.to_string_lossy().into_owned());
+        self.descendants.add(stat.pid);
+        self.programs.extend(program.map(|path| path.to_string_lossy().into_owned()));
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.members.is_empty()
+    }
+
+    /// A pidfd of the oldest member, once for each. The run cannot end before that one exits.
+    pub(super) fn watch_oldest(&mut self) -> Option<OwnedFd> {
+        if self.watched.is_some_and(|member| self.has(member)) {
+            return None;
         }
+        let (&pid, &start_time) = self.members.iter().min_by_key(|&(_, start_time)| start_time)?;
+        let pidfd = exit::pidfd(pid).ok()?;
+        self.watched = Some((pid, start_time));
+        Some(pidfd)
+    }
+
+    /// True once: when the command has ended, and the descendants that live on have closed the pipe
+    /// that is its stderr. A caller that reads to the end of it must not wait for the daemon.
+    pub(super) fn has_left_stderr(&mut self) -> bool {
+        let has_left = self.command.is_some_and(|command| !self.has(command))
+            && !self.has_ended()
+            && stderr::is_held_only_by_us(self.members.keys().copied());
+        if has_left {
+            self.command = None;
+        }
+        has_left
+    }
+
+    fn has(&self, (pid, start_time): Member) -> bool {
+        self.members.get(&pid) == Some(&start_time)
     }
 
     pub(super) fn is_root(&self, stat: &Stat) -> bool {
@@ -105,31 +144,11 @@ impl Family {
 
     /// Brings the members up to date, and claims them.
     pub(super) fn living(&mut self, claims: Option<&Claims>) -> Vec<Stat> {
-        let us = std::process::id().cast_signed();
-        let mut living = BTreeMap::new();
-        let mut unvisited = Vec::new();
-        for (&pid, &start_time) in &self.members {
-            unvisited
-                .extend(Identity::read_stat(pid).ok().filter(|stat| stat.starttime == start_time));
+        let mut living = self.visit();
+        // A process that exits during a visit may leave children that the visit has missed.
+        while living.is_empty() && !self.descendants.pids().is_empty() {
+            living = self.visit();
         }
-        // A listed child may have exited and its PID been reused, so ask each for its parent.
-        let new_children = |parent: i32| {
-            let unknown =
-                children_of(parent).into_iter().filter(|child| !self.members.contains_key(child));
-            unknown
-                .filter_map(|child| Identity::read_stat(child).ok())
-                .filter(move |stat| stat.ppid == parent)
-        };
-        if self.inherited_children.is_some() {
-            unvisited.extend(new_children(us).filter(|child| self.is_adopted(child.pid)));
-        }
-        while let Some(stat) = unvisited.pop() {
-            if stat.pid != us && !has_exited(&stat) && !living.contains_key(&stat.pid) {
-                unvisited.extend(new_children(stat.pid));
-                living.insert(stat.pid, stat);
-            }
-        }
-
         if let Some(claims) = claims {
             self.members
                 .keys()
@@ -140,5 +159,36 @@ impl Family {
         }
         self.members = living.iter().map(|(&pid, stat)| (pid, stat.starttime)).collect();
         living.into_values().collect()
+    }
+
+    /// The members that still live, and the descendants that forks and lists of children name.
+    fn visit(&mut self) -> BTreeMap<i32, Stat> {
+        self.descendants.update(&BTreeSet::new());
+        let alive = |pid| Identity::read_stat(pid).ok().filter(|it| !is_us(it) && !has_exited(it));
+        let members = self.members.keys().filter_map(|&pid| alive(pid));
+        let mut unvisited: Vec<_> = members.filter(|it| self.has((it.pid, it.starttime))).collect();
+        let others = self.descendants.pids().iter().filter(|pid| !self.members.contains_key(pid));
+        let forked: Vec<_> = others.filter_map(|&pid| alive(pid)).collect();
+        let mut exited = self.descendants.pids().clone();
+        for stat in unvisited.iter().chain(&forked) {
+            exited.remove(&stat.pid);
+        }
+        // This also drops a PID that went to a stranger before it was read.
+        self.descendants.update(&exited);
+        unvisited.extend(forked.into_iter().filter(|it| self.descendants.pids().contains(&it.pid)));
+
+        let mut living = BTreeMap::new();
+        while let Some(stat) = unvisited.pop() {
+            if !is_us(&stat) && !has_exited(&stat) && !living.contains_key(&stat.pid) {
+                let unknown =
+                    children_of(stat.pid).into_iter().filter(|it| !self.members.contains_key(it));
+                // A listed child may have exited and its PID been reused, so ask each for its parent.
+                let children = unknown.filter_map(|child| Identity::read_stat(child).ok());
+                unvisited.extend(children.filter(|child| child.ppid == stat.pid));
+                self.descendants.add(stat.pid);
+                living.insert(stat.pid, stat);
+            }
+        }
+        living
     }
 }

@@ -1,18 +1,20 @@
 //! Finds processes and notices their changes, on a thread of its own.
 
+mod descendants;
 mod facts;
 mod family;
 mod listing;
 
 use std::collections::HashMap;
+use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use hugepaged_abi::{Bytes, ProcessId};
 use hugepaged_config::Scope;
-use hugepaged_kernel::Identity;
 use hugepaged_kernel::claims::Claims;
+use hugepaged_kernel::{Identity, exit};
 use procfs::process::Stat;
 
 pub use facts::Description;
@@ -27,9 +29,17 @@ const MIN_RESIDENT: Bytes = Bytes::REGION;
 /// Programs change their user and title as they start, and seldom later.
 const STARTING: Duration = Duration::from_secs(10);
 const DESCRIPTION_MAX_AGE: Duration = Duration::from_secs(30);
+/// Each read of a command line that hangs keeps a thread, and a scoped run has few.
+const SCOPED_HUNG_READS: usize = 4;
 
 pub enum Change {
-    Described { id: ProcessId, identity: Identity, scope: Scope, description: Box<Description> },
+    Described {
+        id: ProcessId,
+        identity: Identity,
+        stack_start: u64,
+        scope: Scope,
+        description: Box<Description>,
+    },
     Resized(ProcessId, Bytes),
     Gone(ProcessId),
 }
@@ -38,6 +48,10 @@ pub struct Scan {
     pub changes: Vec<Change>,
     /// A scoped run has no process left.
     pub all_exited: bool,
+    /// A pidfd of a scoped run's oldest process, if that is news.
+    pub oldest: Option<OwnedFd>,
+    /// The command has ended, and only the daemon keeps the caller's stderr from closing.
+    pub has_left_stderr: bool,
 }
 
 enum Nudge {
@@ -46,12 +60,15 @@ enum Nudge {
     Idle(bool),
 }
 
+#[derive(Clone)]
 pub struct Discovery(mpsc::Sender<Nudge>);
 
 impl Discovery {
-    /// Looks at `family`, or at every process if there is none.
+    /// Looks at `family`, or at every process if there is none, from the first [`Self::scan_now`].
     pub fn start(family: Option<Family>, claims: Option<Claims>, mailbox: Mailbox) -> Self {
         let (nudges, inbox) = mpsc::channel();
+        let describer =
+            Describer::start(if family.is_some() { SCOPED_HUNG_READS } else { usize::MAX });
         let scanner = Scanner {
             family,
             claims,
@@ -59,7 +76,7 @@ impl Discovery {
             is_idle: false,
             known: HashMap::new(),
             generation: 0,
-            describer: Describer::default(),
+            describer,
         };
         thread::spawn(move || scanner.run(&inbox, &mailbox));
         Self(nudges)
@@ -102,11 +119,21 @@ struct Scanner {
 
 impl Scanner {
     fn run(mut self, inbox: &mpsc::Receiver<Nudge>, mailbox: &Mailbox) {
+        // Until then, a command's process is still the launcher.
+        if !self.rest(inbox, Duration::MAX) {
+            return;
+        }
         let started = Instant::now();
         loop {
             let scan_started = Instant::now();
             let scan = self.scan();
-            let is_news = scan.all_exited || !scan.changes.is_empty();
+            if scan.all_exited {
+                // The daemon exits on this message, and the subscription to forks must end first.
+                drop(self);
+                let _ = mailbox.send(Message::Scanned(scan));
+                return;
+            }
+            let is_news = !scan.changes.is_empty() || scan.oldest.is_some() || scan.has_left_stderr;
             if is_news && mailbox.send(Message::Scanned(scan)).is_err() {
                 return;
             }
@@ -116,15 +143,21 @@ impl Scanner {
                 _ => 2000,
             });
             // Spend no more than 2% of a core, however many processes there are.
-            let next =
-                Instant::now() + interval.max(scan_started.elapsed() * 50).min(interval * 10);
-            loop {
-                match inbox.recv_timeout(next.saturating_duration_since(Instant::now())) {
-                    Ok(Nudge::Forget(id)) => self.forget(id),
-                    Ok(Nudge::Idle(is_idle)) => self.is_idle = is_idle,
-                    Ok(Nudge::Scan) | Err(RecvTimeoutError::Timeout) => break,
-                    Err(RecvTimeoutError::Disconnected) => return,
-                }
+            if !self.rest(inbox, interval.max(scan_started.elapsed() * 50).min(interval * 10)) {
+                return;
+            }
+        }
+    }
+
+    /// Returns true when the next scan is due, and false once the daemon has gone.
+    fn rest(&mut self, inbox: &mpsc::Receiver<Nudge>, duration: Duration) -> bool {
+        let began = Instant::now();
+        loop {
+            match inbox.recv_timeout(duration.saturating_sub(began.elapsed())) {
+                Ok(Nudge::Forget(id)) => self.forget(id),
+                Ok(Nudge::Idle(is_idle)) => self.is_idle = is_idle,
+                Ok(Nudge::Scan) | Err(RecvTimeoutError::Timeout) => return true,
+                Err(RecvTimeoutError::Disconnected) => return false,
             }
         }
     }
@@ -146,6 +179,8 @@ impl Scanner {
             due.into_iter().filter_map(|pid| Identity::read_stat(pid).ok()).collect()
         };
         let all_exited = self.family.as_ref().is_some_and(Family::has_ended);
+        let oldest = self.family.as_mut().and_then(Family::watch_oldest);
+        let has_left_stderr = self.family.as_mut().is_some_and(Family::has_left_stderr);
         stats.sort_by_key(|stat| (stat.starttime, stat.pid));
 
         let mut changes = Vec::new();
@@ -168,13 +203,15 @@ impl Scanner {
             }
         }
         changes.extend(earlier.values().map(|known| Change::Gone(known.id)));
-        Scan { changes, all_exited }
+        Scan { changes, all_exited, oldest, has_left_stderr }
     }
 
     fn admit(&mut self, stat: &Stat, identity: Identity) -> Option<Known> {
         let is_given = self.family.as_ref().is_some_and(|family| family.is_root(stat));
         if (Bytes::pages(stat.rss) < MIN_RESIDENT && !is_given)
             || identity.borrows_memory_of(stat.ppid)
+            // Its identity changes as it drops its address space, so it looks like a new process.
+            || exit::is_exiting(stat.pid)
         {
             return None;
         }
@@ -212,6 +249,7 @@ impl Scanner {
                 changes.push(Change::Described {
                     id: known.id,
                     identity: known.identity,
+                    stack_start: stat.startstack,
                     scope,
                     description: Box::new(description.clone()),
                 });

@@ -16,6 +16,10 @@ use tempfile::TempDir;
 
 use super::{Subject, eventually, lab, program};
 
+/// A Perl program that prints how many children it can have at once.
+pub const COUNT_FORKS: &str =
+    "$n = 0; $n++ while defined($pid = fork) && ($pid or exec 'true'); 1 while wait > 0; print $n";
+
 /// A daemon that is yet to start.
 pub struct Launch {
     folder: TempDir,

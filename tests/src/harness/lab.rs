@@ -127,10 +127,14 @@ impl Cgroup {
 
     /// Its processes can start no more threads.
     pub fn forbid_new_tasks(&self) {
+        self.limit_tasks(0);
+    }
+
+    pub fn limit_tasks(&self, tasks: u32) {
         if !self.is_v1 {
             fs::write(self.folder.with_file_name("cgroup.subtree_control"), "+pids").unwrap();
         }
-        fs::write(self.folder.join("pids.max"), "0").unwrap();
+        fs::write(self.folder.join("pids.max"), tasks.to_string()).unwrap();
     }
 
     pub fn usage(&self) -> Bytes {

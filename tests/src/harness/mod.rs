@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-pub use daemon::{Daemon, Launch, public_copy};
+pub use daemon::{COUNT_FORKS, Daemon, Launch, public_copy};
 pub use interceptor::{Collapses, Interceptor};
 pub use memcached::Memcached;
 pub use redis::Redis;

@@ -1,6 +1,9 @@
 //! `hugepaged -- COMMAND`, and the scope of a run.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
 use hugepaged_abi::Bytes;
@@ -12,7 +15,7 @@ use nix::unistd::Pid;
 
 use crate::NOBODY;
 
-fn running(words: &[&str]) -> Command {
+pub fn running(words: &[&str]) -> Command {
     // Whatever started the tests may have ignored or blocked signals.
     let mut command = Command::new("env");
     command
@@ -25,7 +28,7 @@ fn running(words: &[&str]) -> Command {
     command
 }
 
-fn texts(output: &Output) -> [String; 2] {
+pub fn texts(output: &Output) -> [String; 2] {
     [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).into_owned())
 }
 
@@ -44,11 +47,9 @@ fn the_command_keeps_its_streams_and_gives_its_status() {
 }
 
 #[test]
-fn a_killed_or_missing_command_gives_a_shells_status() {
+fn a_command_that_cannot_run_gives_a_shells_status() {
     needs_real_kernel!();
     let status = |words: &[&str]| running(words).output().unwrap().status.code();
-    assert_eq!(status(&["sh", "-c", "kill -9 $$"]), Some(137));
-    assert_eq!(status(&["sh", "-c", "kill -40 $$"]), Some(168));
     assert_eq!(status(&["/no/such/program"]), Some(127));
     assert_eq!(status(&["/etc"]), Some(126));
 }
@@ -105,10 +106,10 @@ fn a_descendant_that_outlives_the_command_is_managed_and_a_stranger_is_not() {
     ));
     assert_eq!(stranger.huge(), Bytes::ZERO);
     orphan.verify();
-    // The handle is on the daemon, which leaves its socket behind if it is killed.
-    kill(Pid::from_raw(pid().unwrap()), Signal::SIGKILL).unwrap();
     let socket = format!("/run/hugepaged/hugepaged-{}.sock", orphan.pid());
-    assert!(eventually(|| !std::path::Path::new(&socket).exists()));
+    assert!(UnixStream::connect(&socket).is_ok());
+    kill(Pid::from_raw(pid().unwrap()), Signal::SIGKILL).unwrap();
+    assert!(eventually(|| !Path::new(&socket).exists()));
 }
 
 #[test]
@@ -166,5 +167,82 @@ fn a_terminals_interrupt_reaches_a_command_in_another_process_group() {
     BufReader::new(daemon.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
     nix::unistd::write(&terminal.master, b"\x03").unwrap();
     assert!(eventually(|| daemon.try_wait().unwrap().is_some()));
-    assert_eq!(daemon.wait().unwrap().code(), Some(130));
+    assert_eq!(daemon.wait().unwrap().signal(), Some(libc::SIGINT));
+}
+
+#[test]
+fn case_34_a_server_that_detaches_does_not_keep_the_callers_stderr_open() {
+    needs_real_kernel!("setsid");
+    // The server ends with its stdin.
+    let script = "exec 3<&0; setsid sh -c 'cat <&3 &' >/dev/null 2>&1";
+    let mut child = running(&["sh", "-c", script]).spawn().unwrap();
+    let (stdin, mut stderr) = (child.stdin.take(), child.stderr.take().unwrap());
+    let reader = std::thread::spawn(move || std::io::read_to_string(&mut stderr).unwrap());
+    let has_ended = eventually(|| reader.is_finished());
+    let socket = format!("/run/hugepaged/hugepaged-{}.sock", child.id());
+    let is_managed = UnixStream::connect(&socket).is_ok();
+    drop(stdin);
+    assert!(child.wait().unwrap().success() && has_ended && is_managed);
+    assert!(reader.join().unwrap().contains("hugepaged: promoted 0 B"));
+    assert!(eventually(|| !Path::new(&socket).exists()));
+}
+
+#[test]
+fn quiet_prints_only_errors() {
+    needs_real_kernel!();
+    let stderr = |program_name: &str| {
+        let mut command = Command::new(program("hugepaged"));
+        let [_, stderr] = texts(&command.args(["--quiet", "--", program_name]).output().unwrap());
+        stderr
+    };
+    assert_eq!(stderr("true"), "");
+    assert_eq!(stderr("/etc"), "hugepaged: cannot run /etc: Permission denied (os error 13)\n");
+}
+
+#[test]
+fn commands_in_a_row_can_share_a_socket() {
+    needs_real_kernel!();
+    let folder = tempfile::tempdir().unwrap();
+    let script = "for run in $(seq 20); do \"$0\" --socket socket -- true; done";
+    let mut shell = Command::new("sh");
+    shell.current_dir(&folder).args(["-ec", script]).arg(program("hugepaged"));
+    let output = shell.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert!(!folder.path().join("socket").exists());
+}
+
+#[test]
+fn a_daemon_that_cannot_start_keeps_the_command_from_running() {
+    needs_real_kernel!();
+    let mut command = Command::new(program("hugepaged"));
+    let output = command.args(["--socket", "/etc", "--", "echo", "ran"]).output().unwrap();
+    let refusal = "hugepaged: cannot listen on /etc: it exists and is not a socket\n";
+    assert_eq!((output.status.code(), texts(&output)), (Some(125), ["".into(), refusal.into()]));
+}
+
+#[test]
+fn the_summary_reaches_the_terminal_behind_sudos_pty() {
+    needs_real_kernel!("setsid", "sudo");
+    let terminal = nix::pty::openpty(None, None).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let fifo = folder.path().join("fifo");
+    nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    // The orphan keeps the summary back until sudo has ended.
+    let script = format!("trap '' HUP; cat {} &", fifo.display());
+    let mut command = Command::new("setsid");
+    command.args(["--ctty", "sh", "-c", "trap '' HUP; sudo \"$@\"; echo > $0; read line"]);
+    command.arg(&fifo).arg(program("hugepaged")).args(["--", "sh", "-c", &script]);
+    let stream = || terminal.slave.try_clone().unwrap();
+    let mut shell = command.stdin(stream()).stdout(stream()).stderr(stream()).spawn().unwrap();
+
+    let nonblocking = nix::fcntl::FcntlArg::F_SETFL(nix::fcntl::OFlag::O_NONBLOCK);
+    nix::fcntl::fcntl(&terminal.master, nonblocking).unwrap();
+    let (mut screen, mut shown) = (std::fs::File::from(terminal.master), String::new());
+    let has_summary = eventually(|| {
+        let _ = screen.read_to_string(&mut shown);
+        shown.contains("hugepaged: promoted 0 B")
+    });
+    shell.kill().unwrap();
+    shell.wait().unwrap();
+    assert!(has_summary, "{shown}");
 }

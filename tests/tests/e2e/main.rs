@@ -10,11 +10,13 @@ mod fairness;
 mod guards;
 mod insight;
 mod jobs;
+mod launcher;
 mod metrics;
 mod overhead;
 mod promotion;
 mod recording;
 mod rules;
+mod summary;
 mod top;
 
 const NOBODY: u32 = 65534;

@@ -6,3 +6,4 @@ mod host;
 mod memory;
 mod peers;
 mod service;
+mod task_limit;

@@ -1,0 +1,70 @@
+//! What a scoped run prints as it ends.
+
+mod sharing;
+mod snapshot;
+
+use std::time::Duration;
+
+use hugepaged_abi::{Bytes, ProcessId, Reply};
+use hugepaged_policy::{Engine, Time};
+
+use crate::metrics::Metrics;
+use crate::stderr::SummarySink;
+pub use sharing::Sharing;
+use snapshot::Snapshot;
+
+pub struct Summary {
+    sink: SummarySink,
+    pub sharing: Sharing,
+    snapshot: Snapshot,
+    /// The engine has taken a reply since the last snapshot.
+    has_news: bool,
+}
+
+impl Summary {
+    pub fn new(sink: SummarySink) -> Self {
+        Self { sink, sharing: Sharing::default(), snapshot: Snapshot::default(), has_news: false }
+    }
+
+    pub fn note_reply(&mut self, id: ProcessId, reply: &Reply, engine: &Engine) {
+        self.has_news = true;
+        if let Reply::Surveyed(survey) = reply {
+            self.sharing.note_survey(id, survey, engine);
+        }
+    }
+
+    /// To be called now and then, and before the engine forgets a process.
+    pub fn update(&mut self, engine: &Engine, managed: impl Iterator<Item = ProcessId>, now: Time) {
+        if std::mem::take(&mut self.has_news) {
+            self.snapshot.consider(self.sharing.total(&engine.report(), managed), now);
+        }
+    }
+
+    pub fn print(mut self, metrics: &Metrics, ran_for: Duration, dry_run: bool) {
+        let seconds = ran_for.as_secs_f64();
+        let mut text = if dry_run {
+            format!(
+                "hugepaged: dry run: would have promoted {} in {seconds:.1} s\n",
+                Bytes(metrics.would_promote.get())
+            )
+        } else {
+            let [promoted, added] =
+                [&metrics.promoted, &metrics.added].map(|counter| Bytes(counter.get()));
+            format!("hugepaged: promoted {promoted} in {seconds:.1} s, adding {added} of RSS\n")
+        };
+        match (metrics.demoted_bytes(), Bytes(metrics.would_free.get())) {
+            (Bytes::ZERO, Bytes::ZERO) => {}
+            (Bytes::ZERO, bloat) => {
+                text += &format!("hugepaged: would have freed an estimated {bloat}\n")
+            }
+            (split, _) => {
+                text +=
+                    &format!("hugepaged: split {split}, freeing {}\n", Bytes(metrics.freed.get()))
+            }
+        }
+        for (state, bytes) in self.snapshot.largest_states() {
+            text += &format!("hugepaged: {bytes:>11} {}: {}\n", state.name(), state.meaning());
+        }
+        self.sink.write(&text);
+    }
+}
