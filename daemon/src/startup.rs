@@ -44,7 +44,7 @@ const COMMAND_WORKERS: usize = 4;
 /// Those, the loop, the log, discovery, the monitor, and the readers of configs and command lines.
 pub const COMMAND_THREADS: u64 = COMMAND_WORKERS as u64 + 6;
 /// How long the daemon of a command that has just ended may take to give up its socket.
-const SOCKET_TIMEOUT: Duration = Duration::from_secs(2);
+const SOCKET_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     host::require_supported(Path::new("/"), std::env::consts::ARCH)?;

@@ -200,18 +200,6 @@ fn quiet_prints_only_errors() {
 }
 
 #[test]
-fn commands_in_a_row_can_share_a_socket() {
-    needs_real_kernel!();
-    let folder = tempfile::tempdir().unwrap();
-    let script = "for run in $(seq 20); do \"$0\" --socket socket -- true; done";
-    let mut shell = Command::new("sh");
-    shell.current_dir(&folder).args(["-ec", script]).arg(program("hugepaged"));
-    let output = shell.output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    assert!(!folder.path().join("socket").exists());
-}
-
-#[test]
 fn a_daemon_that_cannot_start_keeps_the_command_from_running() {
     needs_real_kernel!();
     let mut command = Command::new(program("hugepaged"));

@@ -1,14 +1,17 @@
 //! To its caller, the command of `hugepaged -- COMMAND` is as if run directly.
 
 use std::fs::{self, Permissions};
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use hugepaged_abi::Bytes;
-use hugepaged_tests::harness::{COUNT_FORKS, Subject, eventually, program, public_copy};
+use hugepaged_tests::harness::{
+    COUNT_FORKS, Subject, eventually, program, public_copy, smaps_rollup,
+};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
 use nix::sys::signal::{Signal, kill, killpg};
@@ -39,9 +42,31 @@ fn pid_of(child: &Child) -> Pid {
     Pid::from_raw(child.id().cast_signed())
 }
 
+fn daemon_at(socket: impl AsRef<Path>) -> i32 {
+    getsockopt(&UnixStream::connect(socket).unwrap(), sockopt::PeerCredentials).unwrap().pid()
+}
+
 fn daemon_of(command: i32) -> i32 {
-    let socket = UnixStream::connect(format!("/run/hugepaged/hugepaged-{command}.sock")).unwrap();
-    getsockopt(&socket, sockopt::PeerCredentials).unwrap().pid()
+    daemon_at(format!("/run/hugepaged/hugepaged-{command}.sock"))
+}
+
+/// A daemon that sees nothing for as long as this lives.
+struct Stopped(Pid);
+
+impl Stopped {
+    fn new(daemon: i32) -> Self {
+        kill(Pid::from_raw(daemon), Signal::SIGSTOP).unwrap();
+        let process = procfs::process::Process::new(daemon).unwrap();
+        let threads = || process.tasks().unwrap().flatten();
+        assert!(eventually(|| threads().all(|thread| thread.stat().unwrap().state == 'T')));
+        Self(Pid::from_raw(daemon))
+    }
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        let _ = kill(self.0, Signal::SIGCONT);
+    }
 }
 
 fn first_line(child: &mut Child) -> String {
@@ -218,4 +243,51 @@ fn case_34_the_daemon_has_ten_threads_at_most_and_ends_with_the_command() {
     assert!(threads <= 10, "{threads}");
     drop(subject);
     assert!(eventually(|| !daemon.is_alive()));
+}
+
+#[test]
+fn a_server_that_forks_twice_between_two_scans_is_managed() {
+    needs_real_kernel!("setsid");
+    let script = "echo; read line; exec 3<&0; (setsid \"$0\" <&3 >/dev/null & echo $!)";
+    let mut command = running(&["sh", "-c", script, program("test-subject").to_str().unwrap()]);
+    let mut child = command.spawn().unwrap();
+    first_line(&mut child);
+    let mut orders = child.stdin.take().unwrap();
+    let stopped = Stopped::new(daemon_of(pid_of(&child).as_raw()));
+    writeln!(orders).unwrap();
+    let server = first_line(&mut child).parse().unwrap();
+    assert!(child.wait().unwrap().success());
+    drop(stopped);
+
+    let fill = Order::Fill { regions: 0..4, pages: 512 };
+    for order in [Order::Reserve { regions: 4 }, fill, Order::Heat((0..4).collect())] {
+        writeln!(orders, "{}", serde_json::to_string(&order).unwrap()).unwrap();
+    }
+    assert!(eventually(|| smaps_rollup(server, "AnonHugePages") >= Bytes::regions(4u64)));
+}
+
+#[test]
+fn a_command_waits_for_the_last_ones_daemon_to_give_up_the_socket() {
+    needs_real_kernel!();
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("socket");
+    let start = |script| {
+        let mut command = Command::new(program("hugepaged"));
+        command.arg("--socket").arg(&socket).args(["--quiet", "--", "sh", "-c", script]);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
+    };
+    // The listener, and the daemon's end of each connection.
+    let ends = || {
+        let all = fs::read_to_string("/proc/net/unix").unwrap();
+        all.matches(socket.to_str().unwrap()).count()
+    };
+    let mut first = start("echo; exec cat");
+    first_line(&mut first);
+    let stopped = Stopped::new(daemon_at(&socket));
+    assert!(first.wait().unwrap().success());
+    let before = ends();
+    let mut second = start("exit 3");
+    assert!(eventually(|| ends() > before));
+    drop(stopped);
+    assert_eq!(second.wait().unwrap().code(), Some(3));
 }
