@@ -12,11 +12,13 @@ mod hands_off;
 mod held;
 mod insight;
 mod jobs;
+mod launcher;
 mod metrics;
 mod overhead;
 mod promotion;
 mod recording;
 mod rules;
+mod summary;
 mod top;
 
 const NOBODY: u32 = 65534;

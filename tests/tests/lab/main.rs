@@ -7,4 +7,5 @@ mod host;
 mod memory;
 mod peers;
 mod service;
+mod task_limit;
 mod twins;
