@@ -3,7 +3,9 @@
 
 BUILD_PACKAGES=(build-essential clang libelf-dev pkg-config zlib1g-dev)
 # shellcheck disable=SC2034 # used by ./dev
-TEST_PACKAGES=(default-jdk-headless prometheus redis-server shellcheck tmux util-linux)
+TEST_PACKAGES=(prometheus redis-server tmux util-linux)
+# shellcheck disable=SC2034 # used by ./dev
+LINT_PACKAGES=(default-jdk-headless shellcheck)
 AS_ROOT=()
 
 say() { echo "dev: $*" >&2; }
@@ -82,6 +84,11 @@ need_toolchain() {
 need_packaging_tools() {
     command -v dpkg >/dev/null || fail "the package is built on Debian or Ubuntu. Elsewhere, see docs/install.md."
     install_missing debhelper jq
+}
+
+# checkpatch.pl comes with the kernel's source. Of the systems set up here, only Debian packages 6.12.
+can_have_kernel_source() {
+    [[ -e /usr/src/linux-source-6.12.tar.xz ]] || grep -qsx ID=debian /etc/os-release
 }
 
 need_rust_components() {
