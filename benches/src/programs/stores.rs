@@ -82,8 +82,19 @@ struct Store {
 pub fn redis(load: Load, pages: Pages) -> Result<Box<dyn Program>> {
     let mut command = preload::command("redis-server", pages)?;
     command.envs((pages == Pages::Huge).then_some(("MALLOC_CONF", "thp:always")));
-    command.args(["--port", "0", "--save", "", "--disable-thp", "no", "--unixsocket"]);
+    if redis_version()?[..] >= [6, 2][..] {
+        command.args(["--disable-thp", "no"]);
+    }
+    command.args(["--port", "0", "--save", "", "--unixsocket"]);
     Store::start(command, Protocol::Redis, load)
+}
+
+/// Major and minor. Redis refuses to start with an option that it does not know.
+fn redis_version() -> Result<Vec<u32>> {
+    let output = Command::new("redis-server").arg("--version").output();
+    let text = String::from_utf8(output.context("running redis-server")?.stdout)?;
+    let (_, version) = text.split_once(" v=").context("redis-server gives no version")?;
+    Ok(version.split('.').take(2).map(str::parse).collect::<Result<_, _>>()?)
 }
 
 pub fn memcached(load: Load, pages: Pages) -> Result<Box<dyn Program>> {

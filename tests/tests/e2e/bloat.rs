@@ -157,7 +157,7 @@ fn redis_under_pressure_is_as_small_as_on_base_pages() {
             redis,
             "for i = 1, ARGV[1] / 1000 do redis.call('set', 'large' .. i, string.rep('w', 2000000)) end",
         );
-        redis.call(&["SCRIPT", "FLUSH", "SYNC"]);
+        redis.call(&["SCRIPT", "FLUSH"]);
         redis.call(&["MEMORY", "PURGE"]);
     }
     let (digest, bloated) = (managed.digest(), rss(&managed));

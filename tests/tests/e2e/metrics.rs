@@ -84,11 +84,13 @@ fn promtool_accepts_metrics_and_alerts_and_prometheus_scrapes_them() {
     let folder = tempfile::tempdir().unwrap();
     let (text, path) = (daemon.text("metrics"), |name| folder.path().join(name));
     fs::write(path("metrics"), &text).unwrap();
-    for check in [&["metrics"][..], &["rules", "--lint-fatal", ALERTS]] {
+    for check in [&["metrics"][..], &["rules", ALERTS]] {
         let input = fs::File::open(path("metrics")).unwrap();
         let output =
             Command::new("promtool").arg("check").args(check).stdin(input).output().unwrap();
-        assert!(output.status.success(), "{output:?}");
+        // It only prints duplicate rules, and Ubuntu 22.04's has no `--lint-fatal`.
+        let said = format!("{output:?}");
+        assert!(output.status.success() && !said.contains("duplicate"), "{said}");
     }
     assert!(
         Refusal::ALL.iter().all(|reason| text.contains(&format!("reason=\"{}\"", reason.name())))
