@@ -90,8 +90,14 @@ pub enum Command {
 
 #[derive(clap::Subcommand)]
 pub enum ConfigCommand {
-    /// Validate a file, and print the effective config
-    Check { file: PathBuf },
+    /// Validate a file with its drop-ins, and print the effective config
+    Check {
+        /// A config, or a drop-in, which is checked with the rest of its config
+        file: PathBuf,
+        /// Read the drop-ins from here [default: conf.d beside a file named config.toml]
+        #[arg(long, value_name = "DIR")]
+        drop_ins: Option<PathBuf>,
+    },
 }
 
 #[derive(clap::Args)]

@@ -13,13 +13,12 @@ mod top;
 mod workloads;
 
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::bail;
 use clap::Parser;
 use hugepaged_api::{Done, Method, Metrics, ProcessList, Status, Text};
-use hugepaged_config::Source;
 use serde::Serialize;
 
 use crate::args::{Args, Command, ConfigCommand};
@@ -84,16 +83,20 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::Demote(job) => job::run(connect()?, Method::Demote(job.into()), &output).await,
         Command::Reclaim(job) => job::run(connect()?, Method::Reclaim(job.into()), &output).await,
         Command::Compact(order) => job::compact(connect()?, order.into(), &output).await,
-        Command::Config(ConfigCommand::Check { file }) => check_config(&file, &output),
+        Command::Config(ConfigCommand::Check { file, drop_ins }) => {
+            check_config(&file, drop_ins.as_deref(), &output)
+        }
     }
 }
 
-fn check_config(file: &Path, output: &Output) -> anyhow::Result<()> {
-    let config = Source::file(file).load()?;
-    for key in config.keys_without_effect() {
-        eprintln!("hugepagectl: warning: this release does not act on {key}");
+fn check_config(file: &Path, drop_ins: Option<&Path>, output: &Output) -> anyhow::Result<()> {
+    let checked = hugepaged_config::check(file, drop_ins)?;
+    for warning in checked.warnings {
+        eprintln!("hugepagectl: warning: {}", Text::from(warning));
     }
-    output.print(&config.to_table(), ToString::to_string)
+    let comment = |path: &PathBuf| format!("# With {}\n", Text::from(path.display().to_string()));
+    let comments: String = checked.drop_ins.iter().map(comment).collect();
+    output.print(&checked.config.to_table(), |table| format!("{comments}{table}"))
 }
 
 struct Output {

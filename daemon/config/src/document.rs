@@ -20,13 +20,13 @@ struct Document<'a> {
 }
 
 impl Document<'_> {
-    fn refuse(&self, at: &Range<usize>, cause: impl Into<String>) -> Error {
+    fn line_of(&self, at: &Range<usize>) -> usize {
         let before = &self.text.as_bytes()[..at.start.min(self.text.trim_end().len())];
-        Error {
-            file: self.file.into(),
-            line: Some(before.split(|&byte| byte == b'\n').count()),
-            cause: cause.into(),
-        }
+        memchr::memchr_iter(b'\n', before).count() + 1
+    }
+
+    fn refuse(&self, at: &Range<usize>, cause: impl Into<String>) -> Error {
+        Error { file: self.file.into(), line: Some(self.line_of(at)), cause: cause.into() }
     }
 
     /// A short piece of the file that is safe to print.
@@ -121,6 +121,8 @@ pub(crate) struct Builder {
     config: Config,
     /// Where a watermark was last set. A later file may still put the two in order.
     watermark_place: Option<Error>,
+    /// `FILE:LINE` of each rule.
+    pub rule_places: Vec<String>,
 }
 
 impl Builder {
@@ -196,6 +198,8 @@ impl Builder {
         }
         rule.mode.get_or_insert(Mode::Manage);
         rules.push(rule);
+        let line = document.line_of(&value.span());
+        self.rule_places.push(format!("{}:{line}", document.file.display()));
         Ok(())
     }
 

@@ -1,14 +1,16 @@
 //! Finds config files and turns their bytes into text.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::ffi::OsStr;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::document::Builder;
+use crate::input::{self, Pipes};
 use crate::{Config, Error};
 
 pub const SERVICE_CONFIG: &str = "/etc/hugepaged/config.toml";
-const MAX_FILE_BYTES: u64 = 1 << 20;
+pub(crate) const MAIN_FILE: &str = "config.toml";
+pub(crate) const DROP_IN_FOLDER: &str = "conf.d";
 const MAX_DROP_INS: usize = 256;
 
 #[derive(Clone, Debug)]
@@ -27,56 +29,78 @@ impl Source {
     }
 
     pub fn load(&self) -> Result<Config, Error> {
-        let mut builder = Builder::default();
-        if !self.may_be_missing || self.file.symlink_metadata().is_ok() {
-            builder.add(&self.file, &read(&self.file)?)?;
-        }
-        for drop_in in self.drop_ins()? {
-            builder.add(&drop_in, &read(&drop_in)?)?;
-        }
-        builder.finish()
+        self.build(&self.drop_ins()?, Pipes::Allowed)?.finish()
     }
 
-    /// `conf.d/*.toml` beside a file named `config.toml`, in the order of their names.
-    fn drop_ins(&self) -> Result<Vec<PathBuf>, Error> {
-        if !self.file.ends_with("config.toml") {
-            return Ok(Vec::new());
+    /// Refuses a pipe, which would be empty the second time, and so give the defaults.
+    pub fn reload(&self) -> Result<Config, Error> {
+        self.build(&self.drop_ins()?, Pipes::Refused)?.finish()
+    }
+
+    /// `pipes` is for the main file.
+    pub(crate) fn build(&self, drop_ins: &DropIns, pipes: Pipes) -> Result<Builder, Error> {
+        let mut builder = Builder::default();
+        if !self.may_be_missing || self.file.symlink_metadata().is_ok() {
+            builder.add(&self.file, &read(&self.file, pipes)?)?;
         }
-        let folder = self.file.with_file_name("conf.d");
-        let entries = match fs::read_dir(&folder) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-            entries => entries.map_err(|error| refuse(&folder, error))?,
-        };
-        let mut files = Vec::new();
-        for entry in entries {
-            let entry = entry.map_err(|error| refuse(&folder, error))?;
-            let name = entry.file_name();
-            // Editors keep their locks and drafts under hidden names.
-            if name.as_encoded_bytes().ends_with(b".toml")
-                && !name.as_encoded_bytes().starts_with(b".")
-            {
-                files.push(entry.path());
+        for drop_in in &drop_ins.files {
+            builder.add(drop_in, &read(drop_in, Pipes::Refused)?)?;
+        }
+        Ok(builder)
+    }
+
+    /// Those in `conf.d` beside a file named `config.toml`.
+    pub(crate) fn drop_ins(&self) -> Result<DropIns, Error> {
+        let folder = self.file.with_file_name(DROP_IN_FOLDER);
+        if !self.file.ends_with(MAIN_FILE) || matches!(folder.try_exists(), Ok(false)) {
+            return Ok(DropIns::default());
+        }
+        DropIns::list(&folder)
+    }
+}
+
+/// Both lists are in the order of the names.
+#[derive(Default)]
+pub(crate) struct DropIns {
+    pub files: Vec<PathBuf>,
+    /// What else the folder shows.
+    pub misnamed: Vec<PathBuf>,
+}
+
+impl DropIns {
+    pub fn list(folder: &Path) -> Result<Self, Error> {
+        let mut found = Self::default();
+        for entry in fs::read_dir(folder).map_err(|error| refuse(folder, error))? {
+            let entry = entry.map_err(|error| refuse(folder, error))?;
+            if is_drop_in_name(&entry.file_name()) {
+                found.files.push(entry.path());
+            } else if !is_hidden(&entry.file_name()) && found.misnamed.len() < MAX_DROP_INS {
+                found.misnamed.push(entry.path());
             }
-            if files.len() > MAX_DROP_INS {
+            if found.files.len() > MAX_DROP_INS {
                 return Err(refuse(
-                    &folder,
+                    folder,
                     format!("holds more than the limit of {MAX_DROP_INS} files"),
                 ));
             }
         }
-        files.sort();
-        Ok(files)
+        found.files.sort();
+        found.misnamed.sort();
+        Ok(found)
     }
 }
 
-fn read(path: &Path) -> Result<String, Error> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| refuse(path, error))?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(refuse(path, "is larger than the limit of 1 MiB"));
-    }
+/// Editors keep their locks and drafts under hidden names.
+fn is_hidden(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b".")
+}
+
+pub(crate) fn is_drop_in_name(name: &OsStr) -> bool {
+    name.as_encoded_bytes().ends_with(b".toml") && !is_hidden(name)
+}
+
+fn read(path: &Path, pipes: Pipes) -> Result<String, Error> {
+    let bytes = input::read(path, pipes).map_err(|error| refuse(path, error))?;
     let text = match bytes.as_slice() {
         [0xff, 0xfe, rest @ ..] => decode_utf16(path, rest, u16::from_le_bytes)?,
         [0xfe, 0xff, rest @ ..] => decode_utf16(path, rest, u16::from_be_bytes)?,

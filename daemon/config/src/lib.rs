@@ -2,12 +2,16 @@
 
 #![forbid(unsafe_code)]
 
+mod check;
 mod containers;
 mod document;
 mod error;
 mod files;
+mod input;
 mod keys;
+mod pattern;
 mod rules;
+mod shadowing;
 mod values;
 
 use std::net::SocketAddr;
@@ -16,10 +20,12 @@ use std::path::PathBuf;
 use hugepaged_abi::{CounterChoice, Options, PerfEvent, SamplerChoice, WalkEvents, WalkUnit};
 use hugepaged_policy::{GroupSource, Mode, ProcessSettings, Settings};
 
+pub use check::{Checked, check};
 pub use containers::{CONTAINER_LOGS, Container, PodNames, Qos};
 pub use error::Error;
 pub use files::{SERVICE_CONFIG, Source};
 pub use rules::{Facts, Rule, Scope, Verdict, is_unit_or_pod};
+pub use shadowing::Shadowed;
 pub use values::{Word, bytes as parse_size};
 
 /// The version of the file format, which a file may state as `version`.

@@ -5,12 +5,12 @@ use std::path::Path;
 use hugepaged_abi::{Bytes, Share};
 use hugepaged_policy::{AddedRss, Mode, ProcessSettings, RuleBudget, Width};
 use serde::{Deserialize, Serialize};
-use wildmatch::WildMatch;
 
+use crate::pattern::{fits, is_literal, occurs_in};
 use crate::{Config, Container, PodNames, Qos};
 
 /// Servers that snapshot by `fork` and advise against huge pages, yet opt out only under `always`.
-const AVERSE_FAMILIES: [&str; 3] = ["redis", "valkey", "keydb"];
+pub(crate) const AVERSE_FAMILIES: [&str; 3] = ["redis", "valkey", "keydb"];
 /// As container runtimes print an ID.
 const SHORT_ID_DIGITS: usize = 12;
 
@@ -66,14 +66,14 @@ impl Facts {
         self.pod_names.as_ref().is_some_and(|names| fits(pattern, &names.container))
             || Container::of(&self.cgroup).id.is_some_and(has_id)
     }
+}
 
-    fn averse_family(&self) -> Option<&'static str> {
-        AVERSE_FAMILIES.into_iter().find(|family| {
-            let role = self.comm.strip_prefix(family).unwrap_or("");
-            // The last two are their children during a snapshot or a rewrite.
-            role.starts_with("-server") || role.starts_with("-rdb") || role.starts_with("-aof")
-        })
-    }
+pub(crate) fn averse_family(comm: &str) -> Option<&'static str> {
+    AVERSE_FAMILIES.into_iter().find(|family| {
+        let role = comm.strip_prefix(family).unwrap_or("");
+        // The last two are their children during a snapshot or a rewrite.
+        role.starts_with("-server") || role.starts_with("-rdb") || role.starts_with("-aof")
+    })
 }
 
 /// How a process came to the daemon's attention.
@@ -121,14 +121,6 @@ pub fn is_unit_or_pod(name: &str, unit: Option<&str>, pod: Option<&str>) -> bool
     [unit, unit.and_then(|unit| unit.strip_suffix(".service")), pod].contains(&Some(name))
 }
 
-fn is_literal(pattern: &str) -> bool {
-    !pattern.contains(['*', '?'])
-}
-
-fn fits(pattern: &str, text: &str) -> bool {
-    if is_literal(pattern) { pattern == text } else { WildMatch::new(pattern).matches(text) }
-}
-
 impl Rule {
     fn matchers(&self) -> impl Iterator<Item = &str> {
         let all = [&self.unit, &self.cgroup, &self.exe, &self.comm, &self.cmdline, &self.user];
@@ -163,15 +155,23 @@ impl Rule {
                 fits(exe, &facts.exe)
                     || facts.exe.rsplit('/').next().is_some_and(|name| fits(exe, name))
             })
-            && passes(&self.cmdline, &|words| fits(&format!("*{words}*"), &facts.cmdline))
+            && passes(&self.cmdline, &|words| occurs_in(words, &facts.cmdline))
     }
 
     /// Whether a rule that matches was written with this very program in mind.
     fn names(&self, facts: &Facts, family: &str) -> bool {
-        let specific = [&self.unit, &self.exe, &self.comm, &self.cmdline, &self.pod];
-        specific.into_iter().flatten().any(|pattern| is_literal(pattern))
+        self.always_names(family)
             || (facts.cgroup != "/" && self.cgroup.as_ref() == Some(&facts.cgroup))
-            || self.matchers().any(|pattern| pattern.contains(family))
+    }
+
+    /// Whether it names every member of the family that it matches.
+    pub(crate) fn always_names(&self, family: &str) -> bool {
+        let specific = [&self.unit, &self.exe, &self.comm, &self.cmdline, &self.pod];
+        specific.into_iter().flatten().any(|pattern| is_literal(pattern)) || self.mentions(family)
+    }
+
+    pub(crate) fn mentions(&self, family: &str) -> bool {
+        self.matchers().any(|pattern| pattern.contains(family))
     }
 }
 
@@ -182,7 +182,9 @@ impl Config {
         let first = matching.next();
         let verdict = self.verdict(first, scope);
         let is_at_risk = verdict.settings.mode == Mode::Manage && scope != Scope::Named;
-        let Some(family) = facts.averse_family().filter(|_| is_at_risk) else { return verdict };
+        let Some(family) = averse_family(&facts.comm).filter(|_| is_at_risk) else {
+            return verdict;
+        };
         match first.into_iter().chain(matching).find(|(_, rule)| rule.names(facts, family)) {
             Some(naming) => self.verdict(Some(naming), scope),
             None => Verdict {

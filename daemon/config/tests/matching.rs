@@ -2,6 +2,7 @@
 
 use hugepaged_config::{Config, Facts, PodNames, Scope, Verdict};
 use hugepaged_policy::Mode;
+use proptest::prelude::*;
 
 fn judge(config: &str, facts: &Facts, scope: Scope) -> Verdict {
     Config::parse("test", config).unwrap().judge(facts, scope)
@@ -155,5 +156,35 @@ fn a_common_container_name_does_not_name_redis() {
     for (matcher, left_alone) in [("container = 'app'", true), ("pod = 'cache-0'", false)] {
         let verdict = judge(&format!("[[rule]]\n{matcher}"), &redis, Scope::Service);
         assert_eq!((verdict.rule.is_some(), verdict.settings.left_alone), (true, left_alone));
+    }
+}
+
+/// Whether the pattern matches some start of the text, by the definition.
+fn matches_start(pattern: &[char], text: &[char]) -> bool {
+    match (pattern, text) {
+        ([], _) => true,
+        (['*', rest @ ..], _) => (0..=text.len()).any(|skip| matches_start(rest, &text[skip..])),
+        ([wanted, rest @ ..], [found, text @ ..]) => {
+            (*wanted == '?' || wanted == found) && matches_start(rest, text)
+        }
+        (_, []) => false,
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        cases: 5000,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn cmdline_matches_any_part_of_the_arguments(pattern in "[aé*?]{1,5}", cmdline in "[aéb*]{0,8}") {
+        let [wanted, text] =
+            [&format!("*{pattern}"), &cmdline].map(|text| text.chars().collect::<Vec<_>>());
+        let facts = Facts { cmdline, ..Facts::default() };
+        let verdict = judge(&format!("[[rule]]\ncmdline = '{pattern}'"), &facts, Scope::Service);
+        prop_assert_eq!(verdict.rule.is_some(), matches_start(&wanted, &text));
     }
 }
