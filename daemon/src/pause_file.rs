@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
+use hugepaged_api::Text;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
@@ -38,35 +39,55 @@ impl PauseFile {
     }
 
     pub fn load(&self) -> anyhow::Result<SavedPause> {
-        let read = || match fs::read(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(SavedPause::default()),
-            bytes => match serde_json::from_slice(&bytes?)? {
-                Contents { version: FORMAT_VERSION, pause } => Ok(pause),
-                Contents { version, .. } => {
-                    bail!("its version is {version}, and this release reads {FORMAT_VERSION}")
-                }
-            },
-        };
-        read().with_context(|| self.path.display().to_string())
+        read(&self.path).with_context(|| self.path.display().to_string())
     }
 
     pub fn save(&self, pause: SavedPause) -> oneshot::Receiver<anyhow::Result<()>> {
         let (done, result) = oneshot::channel();
         let path = self.path.clone();
         self.writer.run(move || {
-            let _ = done.send(write(&path, pause).with_context(|| path.display().to_string()));
+            let saved = match write(&path, pause) {
+                // A resume needs no write if no pause was ever saved.
+                Err(_) if !pause.paused && read(&path).is_ok_and(|on_disk| !on_disk.paused) => {
+                    Ok(())
+                }
+                saved => saved.with_context(|| path.display().to_string()),
+            };
+            // The client may have had its answer already.
+            if let Err(error) = &saved {
+                tracing::warn!(
+                    event = "pause-file",
+                    "cannot write {}",
+                    Text::from(format!("{error:#}"))
+                );
+            }
+            let _ = done.send(saved);
         });
         result
     }
 }
 
+fn read(path: &Path) -> anyhow::Result<SavedPause> {
+    match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(SavedPause::default()),
+        bytes => match serde_json::from_slice(&bytes?)? {
+            Contents { version: FORMAT_VERSION, pause } => Ok(pause),
+            Contents { version, .. } => {
+                bail!("its version is {version}, and this release reads {FORMAT_VERSION}")
+            }
+        },
+    }
+}
+
 fn write(path: &Path, pause: SavedPause) -> io::Result<()> {
-    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    let folder = path.parent().unwrap_or(path);
+    fs::create_dir_all(folder)?;
     let draft = path.with_extension("new");
     let mut file = File::create(&draft)?;
     file.write_all(&serde_json::to_vec(&Contents { version: FORMAT_VERSION, pause })?)?;
     file.sync_all()?;
-    fs::rename(draft, path)
+    fs::rename(draft, path)?;
+    File::open(folder)?.sync_all()
 }
 
 #[cfg(test)]

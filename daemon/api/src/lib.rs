@@ -2,11 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+mod call;
 mod replies;
 mod text;
 
 use serde::{Deserialize, Serialize};
 
+pub use call::{AnyMethod, BadCall, RawCall, ServiceMethod};
 pub use replies::*;
 pub use text::{Text, spell_invalid_bytes};
 
@@ -19,7 +21,7 @@ pub const SERVICE_SOCKET: &str = "/run/hugepaged/control.sock";
 pub const SCOPED_SOCKET_PREFIX: &str = "hugepaged-";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "method", content = "parameters")]
+#[serde(tag = "method", content = "parameters", deny_unknown_fields)]
 pub enum Method {
     #[serde(rename = "org.hugepaged.Control.GetStatus")]
     GetStatus {},
@@ -72,6 +74,7 @@ impl Method {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Job {
     pub subject: Subject,
     /// The most to promote, to demote, or to free.
@@ -80,6 +83,7 @@ pub struct Job {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Compact {
     /// How many should be free afterwards. Without it, as many as can be.
     pub gigabytes: Option<u32>,
@@ -90,6 +94,7 @@ pub struct Compact {
 
 /// Times are in Unix seconds.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct LogFilter {
     pub since: Option<f64>,
     pub until: Option<f64>,
@@ -101,6 +106,7 @@ pub struct LogFilter {
 
 /// One process, or all processes of a unit.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Subject {
     pub pid: Option<i32>,
     pub unit: Option<String>,
@@ -115,6 +121,9 @@ pub enum Error {
     NoSuchProcess { message: String },
     #[serde(rename = "org.hugepaged.Control.ConfigRefused")]
     ConfigRefused { file: Text, line: Option<usize>, cause: String },
+    /// A pause or a resume is in force, but a restart may undo it.
+    #[serde(rename = "org.hugepaged.Control.NotSaved")]
+    NotSaved { message: String },
     #[serde(rename = "org.hugepaged.Control.Failed")]
     Failed { message: String },
 }
@@ -124,6 +133,7 @@ impl std::fmt::Display for Error {
         match self {
             Self::Denied { message }
             | Self::NoSuchProcess { message }
+            | Self::NotSaved { message }
             | Self::Failed { message } => f.write_str(message),
             Self::ConfigRefused { file, line, cause } => {
                 let line = line.map(|line| format!(":{line}")).unwrap_or_default();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hugepaged_api::Done;
+use hugepaged_api::{Done, Error};
 use hugepaged_policy::{Event, Pause};
 
 use super::Responder;
@@ -12,8 +12,8 @@ use crate::health::Trouble;
 use crate::pause_file::SavedPause;
 
 const MAX_TIMED_PAUSE: Duration = Duration::from_secs(366 * 24 * 3600);
-/// The answer does not wait longer than this for the disk.
-const SAVE_PATIENCE: Duration = Duration::from_millis(500);
+/// The answer comes within a second, however slow the disk is.
+const SAVE_TIMEOUT: Duration = Duration::from_millis(800);
 
 impl Daemon {
     pub(super) fn pause(&mut self, seconds: Option<f64>, responder: Responder) {
@@ -43,24 +43,23 @@ impl Daemon {
         &mut self,
         pause: Pause,
         saved: SavedPause,
-        mut message: String,
+        message: String,
         responder: Responder,
     ) {
         self.step(Event::Paused(pause));
         self.health.set(Trouble::PauseFile, None);
         tracing::info!(event = "pause", "{message}");
-        let saving = self.pause_file.as_ref().map(|file| file.save(saved));
+        let Some(file) = &self.pause_file else { return responder.respond(Ok(Done { message })) };
+        let saving = file.save(saved);
         tokio::spawn(async move {
-            if let Some(saving) = saving {
-                match tokio::time::timeout(SAVE_PATIENCE, saving).await {
-                    Ok(Ok(Ok(()))) => {}
-                    Ok(Ok(Err(error))) => {
-                        message += &format!(", but a restart will forget that: {error:#}")
-                    }
-                    _ => message += "; that is still being saved",
-                }
-            }
-            responder.respond(Ok(Done { message }));
+            let cause = match tokio::time::timeout(SAVE_TIMEOUT, saving).await {
+                Ok(Ok(Ok(()))) => return responder.respond(Ok(Done { message })),
+                Ok(Ok(Err(error))) => format!("{error:#}"),
+                Ok(Err(_)) | Err(_) => "the disk has not answered yet".into(),
+            };
+            let message =
+                format!("{message}, but that is not saved, so a restart may undo it: {cause}");
+            responder.respond(Err::<(), _>(Error::NotSaved { message }));
         });
     }
 

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
-use hugepaged_api::{Error, INTERFACE, INTERFACE_DESCRIPTION, Method};
-use serde::Deserialize;
+use hugepaged_api::{
+    AnyMethod, BadCall, Error, INTERFACE, INTERFACE_DESCRIPTION, Method, RawCall, ServiceMethod,
+};
 use serde_json::{Value, json};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, mpsc};
@@ -87,12 +88,6 @@ impl Drop for Listener {
     }
 }
 
-#[derive(Debug, Deserialize)]
-struct AnyMethod {
-    method: String,
-    parameters: Option<Value>,
-}
-
 /// Its methods return `None` when the connection is to end.
 struct Client {
     connection: Connection<Transport>,
@@ -109,50 +104,52 @@ impl Client {
 
     async fn serve_one(&mut self) -> Option<()> {
         self.oneway = false;
-        let call =
-            match timeout(PATIENCE, self.connection.receive_call::<AnyMethod>()).await.ok()? {
-                Ok((call, _)) => call,
-                Err(zlink::Error::BufferOverflow) => {
-                    return self
-                        .fail(format!(
-                            "the request is longer than the limit of {MAX_REQUEST_BYTES} bytes"
-                        ))
-                        .await;
-                }
-                Err(zlink::Error::Json(error)) => {
-                    return self.fail(format!("the request is not a Varlink call: {error}")).await;
-                }
-                Err(_) => return None,
-            };
+        let call = match timeout(PATIENCE, self.connection.receive_call::<RawCall>()).await.ok()? {
+            Ok((call, _)) => call,
+            Err(zlink::Error::BufferOverflow) => {
+                return self
+                    .fail(format!(
+                        "the request is longer than the limit of {MAX_REQUEST_BYTES} bytes"
+                    ))
+                    .await;
+            }
+            Err(zlink::Error::Json(error)) => {
+                return self.fail(format!("the request is not a Varlink call: {error}")).await;
+            }
+            Err(_) => return None,
+        };
         self.oneway = call.oneway();
-        let AnyMethod { method: name, parameters } = call.method();
-        let parameters = parameters.clone().unwrap_or_else(|| json!({}));
-        match name.as_str() {
-            "org.varlink.service.GetInfo" => {
-                let version = env!("CARGO_PKG_VERSION");
-                self.reply(json!({ "vendor": "hugepaged", "product": "hugepaged", "version": version, "url": "", "interfaces": [INTERFACE] })).await
+        let refusal = match call.method().parse() {
+            Ok(AnyMethod::Control(method)) => return self.forward(method, call.more()).await,
+            Ok(AnyMethod::Service(method)) => return self.describe(method).await,
+            Err(BadCall::MethodNotFound(name)) => {
+                VarlinkError::MethodNotFound { method: name.into() }
             }
-            "org.varlink.service.GetInterfaceDescription" => {
-                match parameters["interface"].as_str().unwrap_or("") {
-                    INTERFACE => self.reply(json!({ "description": INTERFACE_DESCRIPTION })).await,
-                    other => {
-                        self.refuse(VarlinkError::InterfaceNotFound { interface: other.into() })
-                            .await
-                    }
-                }
+            Err(BadCall::InvalidParameter(name)) => {
+                VarlinkError::InvalidParameter { parameter: name.into() }
             }
-            _ => match Method::deserialize(json!({ "method": name, "parameters": parameters })) {
-                Ok(method) => self.forward(method, call.more()).await,
-                Err(error) if error.to_string().starts_with("unknown variant") => {
-                    self.refuse(VarlinkError::MethodNotFound { method: name.into() }).await
-                }
-                Err(error) => {
-                    self.refuse(VarlinkError::InvalidParameter {
-                        parameter: error.to_string().into(),
-                    })
-                    .await
-                }
-            },
+        };
+        self.refuse(refusal).await
+    }
+
+    async fn describe(&mut self, method: ServiceMethod) -> Option<()> {
+        match method {
+            ServiceMethod::GetInfo {} => {
+                let info = json!({
+                    "vendor": "hugepaged",
+                    "product": "hugepaged",
+                    "version": env!("CARGO_PKG_VERSION"),
+                    "url": "",
+                    "interfaces": [INTERFACE],
+                });
+                self.reply(info).await
+            }
+            ServiceMethod::GetInterfaceDescription { interface } if interface == INTERFACE => {
+                self.reply(json!({ "description": INTERFACE_DESCRIPTION })).await
+            }
+            ServiceMethod::GetInterfaceDescription { interface } => {
+                self.refuse(VarlinkError::InterfaceNotFound { interface: interface.into() }).await
+            }
         }
     }
 

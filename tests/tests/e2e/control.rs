@@ -45,6 +45,56 @@ fn a_pause_stops_promotion_and_survives_a_restart() {
 }
 
 #[test]
+fn a_pause_or_a_resume_that_is_not_saved_takes_effect_and_fails() {
+    needs_real_kernel!();
+    let (state, subject) = (tempfile::tempdir().unwrap(), Subject::hot(1));
+    let daemon = Launch::on([subject.pid()]).flag("--state-dir").flag(state.path()).start();
+    let is_unsaved = |command| {
+        let output = daemon.ctl(command);
+        assert_eq!(daemon.status()["paused"], command == "pause");
+        !output.status.success() && String::from_utf8_lossy(&output.stderr).contains("not saved")
+    };
+    let draft = state.path().join("pause.new");
+    std::fs::create_dir(&draft).unwrap();
+    assert!(is_unsaved("pause"));
+    assert!(daemon.log().contains("cannot write"));
+    // No pause was saved, so a restart would not undo this.
+    daemon.text("resume");
+
+    std::fs::write(state.path().join("pause.json"), r#"{"version":1,"paused":true}"#).unwrap();
+    assert!(is_unsaved("resume"));
+
+    // Opening it hangs, as on a dead disk.
+    std::fs::remove_dir(&draft).unwrap();
+    nix::unistd::mkfifo(&draft, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    assert!(is_unsaved("pause"));
+}
+
+#[test]
+fn an_unknown_parameter_is_refused_by_name_and_nothing_is_done() {
+    needs_real_kernel!();
+    let subject = Subject::hot(2);
+    let daemon = Daemon::managing(&subject, "promotion.policy = 'off'");
+    assert!(eventually(|| !daemon.row(subject.pid()).is_null()));
+    let pid = subject.pid();
+    for (method, parameters, name) in [
+        ("Promote", json!({ "subject": { "pid": pid }, "dryrun": true }), "dryrun"),
+        ("Promote", json!({ "subject": { "pid": pid, "dry_run": true } }), "subject.dry_run"),
+        ("Pause", json!({ "secs": 1 }), "secs"),
+        ("GetStatus", json!({ "check": true }), "check"),
+    ] {
+        let method = format!("org.hugepaged.Control.{method}");
+        let call = json!({ "method": method, "parameters": parameters, "more": true });
+        assert_eq!(
+            varlink(&daemon, call.to_string().as_bytes()),
+            json!({ "error": "org.varlink.service.InvalidParameter", "parameters": { "parameter": name } })
+        );
+    }
+    assert_eq!(daemon.status()["paused"], false);
+    assert_eq!(subject.huge(), Bytes::ZERO);
+}
+
+#[test]
 fn case_10_status_and_pause_answer_while_a_kernel_call_hangs() {
     needs_real_kernel!();
     let mut subject = Subject::reserving(4);
