@@ -22,6 +22,7 @@ use crate::digest::Digest;
 use crate::discovery::{Change, Discovery, Family, Scan};
 use crate::guests::{Downlink, GuestMessage, Uplink};
 use crate::health::{Health, Trouble};
+use crate::matcher::{Candidate, Matched, Matcher};
 use crate::metrics::{Endpoint, Metrics};
 use crate::monitor::{Cgroups, Monitor, Readings};
 use crate::pause_file::PauseFile;
@@ -34,6 +35,7 @@ use crate::systemd::Systemd;
 
 pub enum Message {
     Scanned(Scan),
+    Matched(Matched),
     Monitored(Readings),
     Replied(ProcessId, Reply),
     FramesReplied(FrameReply),
@@ -54,6 +56,7 @@ pub struct Parts {
     pub config: Config,
     pub source: Option<Source>,
     pub config_reader: Aside,
+    pub matcher: Aside,
     pub dry_run: bool,
     pub roster: Roster,
     /// `None` for the service.
@@ -68,7 +71,7 @@ pub struct Parts {
 pub struct Daemon {
     pub engine: Engine,
     pub backend: Arc<Backend>,
-    pub config: Config,
+    pub config: Arc<Config>,
     pub source: Option<Source>,
     pub dry_run: bool,
     pub roster: Roster,
@@ -84,6 +87,7 @@ pub struct Daemon {
     pub systemd: Systemd,
     pub pause_file: Option<PauseFile>,
     pub reloads: Reloads,
+    pub matcher: Matcher,
     pub mailbox: Mailbox,
     pub job: Option<RunningJob>,
     pub probed_with: Mechanisms,
@@ -106,7 +110,7 @@ impl Daemon {
             backend: parts.backend,
             job: None,
             probed_with: parts.config.mechanisms.clone(),
-            config: Config::default(),
+            config: Arc::default(),
             source: parts.source,
             dry_run: parts.dry_run,
             roster: parts.roster,
@@ -122,6 +126,7 @@ impl Daemon {
             systemd: parts.systemd,
             pause_file: parts.pause_file,
             reloads: Reloads::new(parts.config_reader),
+            matcher: Matcher::new(parts.matcher),
             summary: parts.family.is_some().then(Summary::default),
             discovery: Discovery::start(parts.family, parts.claims, mailbox.clone()),
             monitor: Monitor::start(mailbox.clone()),
@@ -134,7 +139,7 @@ impl Daemon {
         };
         parts.recorder.into_iter().for_each(|recorder| daemon.add_recorder(recorder));
         daemon.report_capabilities();
-        daemon.apply_config(parts.config);
+        daemon.apply_config(Arc::new(parts.config), Vec::new());
         daemon.restore_pause();
         daemon.tell_host(false);
         daemon
@@ -208,6 +213,7 @@ impl Daemon {
     fn take(&mut self, message: Message) {
         match message {
             Message::Scanned(scan) => self.take_scan(scan),
+            Message::Matched(matched) => self.take_matched(matched),
             Message::Monitored(readings) => self.take_readings(readings),
             Message::Replied(id, reply) => self.take_reply(id, reply),
             Message::FramesReplied(reply) => {
@@ -220,7 +226,7 @@ impl Daemon {
             Message::JobAbandoned => self.step(Event::CancelJob),
             Message::Called(call) => self.answer(call),
             Message::Signalled(received) => self.take_signal(received),
-            Message::ConfigRead(result) => self.finish_reload(result.map(|config| *config)),
+            Message::ConfigRead(result) => self.take_config(result.map(|config| *config)),
         }
     }
 
@@ -233,29 +239,25 @@ impl Daemon {
         let is_gone = reply == Reply::Failed(Failure::Gone);
         self.step(Event::Replied(id, reply));
         if is_gone {
-            self.roster.members.remove(&id);
+            self.matcher.forget(id);
+            self.roster.remove(id);
             self.discovery.forget(id);
         }
     }
 
     fn take_scan(&mut self, scan: Scan) {
-        let has_changes = !scan.changes.is_empty();
         for change in scan.changes {
             match change {
                 Change::Described { id, identity, scope, description } => {
-                    match self.roster.describe(id, identity, scope, *description, &self.config) {
-                        Some(event) => self.step(event),
-                        None => self.record_renaming(id),
-                    }
+                    let description = description.into();
+                    self.matcher.enqueue(id, Candidate { identity, scope, description });
                 }
-                Change::Resized(id, resident) => {
-                    self.roster.members.entry(id).and_modify(|member| member.resident = resident);
-                    self.step(Event::Resized(id));
-                }
+                Change::Resized(id, resident) => self.resize(id, resident),
                 Change::Gone(id) => {
+                    self.matcher.forget(id);
                     self.step(Event::Gone(id));
                     if let Some(member) =
-                        self.roster.members.remove(&id).filter(|_| self.backend.can_govern())
+                        self.roster.remove(id).filter(|_| self.backend.can_govern())
                     {
                         let backend = Arc::clone(&self.backend);
                         // It may live on, claimed by a scoped run.
@@ -264,9 +266,7 @@ impl Daemon {
                 }
             }
         }
-        if has_changes {
-            self.focus_watchers();
-        }
+        self.match_next_batch();
         self.is_done |= scan.all_exited
             && self.supervisor.as_ref().is_none_or(|command| command.status().is_some());
     }
@@ -283,6 +283,10 @@ impl Daemon {
     }
 
     fn take_readings(&mut self, readings: Readings) {
+        // Once a reading rather than once an exit, as it looks at every member.
+        if self.roster.has_shrunk() {
+            self.focus_watchers();
+        }
         self.host_thp = readings.thp;
         self.tell_host(readings.is_reclaiming_to_swap);
         self.step(Event::Memory(readings.memory));

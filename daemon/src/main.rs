@@ -13,6 +13,7 @@ mod discovery;
 mod guests;
 mod health;
 mod logging;
+mod matcher;
 mod metrics;
 mod monitor;
 mod pause_file;

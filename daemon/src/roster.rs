@@ -11,7 +11,10 @@ use hugepaged_policy::{Event, GuestRefusal, Mode, ProcessSettings};
 use hugepaged_recording::Sighting;
 
 use crate::discovery::Description;
+use crate::matcher::Candidate;
 use crate::monitor::Cgroups;
+
+pub type Verdicts = Vec<(ProcessId, Verdict)>;
 
 /// Opens its process at first use, on the worker's thread. An ignored process never is.
 pub struct Handle {
@@ -51,7 +54,7 @@ impl Handle {
 }
 
 pub struct Member {
-    pub description: Description,
+    pub description: Arc<Description>,
     pub verdict: Verdict,
     /// As discovery last saw it.
     pub resident: Bytes,
@@ -61,7 +64,7 @@ pub struct Member {
     /// Why the last request failed, if it did.
     pub failure: Option<Failure>,
     pub guest_refusals: BTreeMap<GuestRefusal, u64>,
-    scope: Scope,
+    pub scope: Scope,
     cgroups: Vec<DomainId>,
 }
 
@@ -98,6 +101,8 @@ pub struct Roster {
     hierarchy: MemoryHierarchy,
     domains: BTreeMap<MemoryCgroup, DomainId>,
     domains_made: u64,
+    /// A member has been removed since `cgroups_to_watch`.
+    has_shrunk: bool,
 }
 
 impl Roster {
@@ -109,12 +114,9 @@ impl Roster {
     pub fn describe(
         &mut self,
         id: ProcessId,
-        identity: Identity,
-        scope: Scope,
-        description: Description,
-        config: &Config,
+        Candidate { identity, scope, description }: Candidate,
+        verdict: Verdict,
     ) -> Option<Event> {
-        let verdict = config.judge(&description.facts, scope);
         let lineage = self.hierarchy.lineage(&description.membership);
         let cgroups = lineage.into_iter().map(|cgroup| self.domain_of(cgroup)).collect();
         let Some(member) = self.members.get_mut(&id) else {
@@ -139,6 +141,15 @@ impl Roster {
         matters.then(|| member.event(id))
     }
 
+    pub fn remove(&mut self, id: ProcessId) -> Option<Member> {
+        self.has_shrunk = true;
+        self.members.remove(&id)
+    }
+
+    pub fn has_shrunk(&self) -> bool {
+        self.has_shrunk
+    }
+
     pub fn count(&self, mode: Mode) -> u64 {
         self.members.values().filter(|member| member.mode() == mode).count() as u64
     }
@@ -150,22 +161,26 @@ impl Roster {
         })
     }
 
-    /// Judges every member anew. Returns all verdicts, and an event for each member that is no
-    /// longer ignored.
-    pub fn rejudge(&mut self, config: &Config) -> (Vec<(ProcessId, ProcessSettings)>, Vec<Event>) {
+    /// Returns the settings of every member, and an event for each that is no longer ignored.
+    pub fn replace_verdicts(
+        &mut self,
+        verdicts: Verdicts,
+    ) -> (Vec<(ProcessId, ProcessSettings)>, Vec<Event>) {
         let mut returning = Vec::new();
-        let verdicts = self.members.iter_mut().map(|(&id, member)| {
+        let settings = verdicts.into_iter().filter_map(|(id, verdict)| {
+            let member = self.members.get_mut(&id)?;
             let was_ignored = member.mode() == Mode::Ignore;
-            member.verdict = config.judge(&member.description.facts, member.scope);
+            member.verdict = verdict;
             returning
                 .extend((was_ignored && member.mode() != Mode::Ignore).then(|| member.event(id)));
-            (id, member.verdict.settings.clone())
+            Some((id, member.verdict.settings.clone()))
         });
-        (verdicts.collect(), returning)
+        (settings.collect(), returning)
     }
 
     /// The cgroups of managed processes and of `others`. Also forgets those that no member is in.
     pub fn cgroups_to_watch(&mut self, others: &[ProcessId]) -> Cgroups {
+        self.has_shrunk = false;
         let mut is_watched = BTreeMap::<DomainId, bool>::new();
         for (id, member) in &self.members {
             for &domain in &member.cgroups {

@@ -65,6 +65,7 @@ pub fn run(args: &Args) -> anyhow::Result<i32> {
     runtime.spawn_blocking(|| ());
     let start_aside = || Aside::start().context("cannot start a thread");
     let config_reader = start_aside()?;
+    let matcher = start_aside()?;
     let entered = runtime.enter();
     let socket = args.socket.clone().unwrap_or_else(|| default_socket(args, claims.is_some()));
     let listener = Listener::bind(&socket)
@@ -105,6 +106,7 @@ pub fn run(args: &Args) -> anyhow::Result<i32> {
         config,
         source,
         config_reader,
+        matcher,
         dry_run: args.dry_run,
         roster,
         family: (!args.is_service()).then_some(family),

@@ -1,6 +1,7 @@
 //! Hot swap: a config is read aside, and takes over whole or not at all.
 
 use std::mem;
+use std::sync::Arc;
 
 use hugepaged_api::{Done, Error};
 use hugepaged_config::Config;
@@ -10,6 +11,7 @@ use super::Responder;
 use crate::aside::Aside;
 use crate::daemon::{Daemon, Message};
 use crate::health::Trouble;
+use crate::roster::Verdicts;
 
 /// Who waits for a reload. SIGHUP has no responder.
 pub struct Reloads {
@@ -46,15 +48,25 @@ impl Daemon {
         let mailbox = self.mailbox.clone();
         self.reloads
             .reader
-            .run(move || drop(mailbox.send(Message::ConfigRead(source.load().map(Box::new)))));
+            .run(move || drop(mailbox.send(Message::ConfigRead(source.reload().map(Box::new)))));
     }
 
-    pub fn finish_reload(&mut self, result: Result<Config, hugepaged_config::Error>) {
+    pub fn take_config(&mut self, result: Result<Config, hugepaged_config::Error>) {
+        match result {
+            Ok(config) => self.match_for_reload(config),
+            Err(error) => self.finish_reload(Err(error)),
+        }
+    }
+
+    pub fn finish_reload(
+        &mut self,
+        result: Result<(Arc<Config>, Verdicts), hugepaged_config::Error>,
+    ) {
         // Each refusal is news, even after another.
         self.health.set(Trouble::ReloadRefused, None);
         let response = match result {
-            Ok(config) => {
-                self.apply_config(config);
+            Ok((config, verdicts)) => {
+                self.apply_config(config, verdicts);
                 let policy = self.engine.report().policy();
                 let message =
                     format!("reloaded: policy {policy}, rules: {}", self.config.rules.len());
@@ -79,8 +91,8 @@ impl Daemon {
         self.read_config();
     }
 
-    pub fn apply_config(&mut self, config: Config) {
-        let (processes, returning) = self.roster.rejudge(&config);
+    pub fn apply_config(&mut self, config: Arc<Config>, verdicts: Verdicts) {
+        let (processes, returning) = self.roster.replace_verdicts(verdicts);
         let settings = Settings { dry_run: self.dry_run, ..config.settings.clone() };
         self.metrics.keep_rules(&config.rules);
         self.config = config;

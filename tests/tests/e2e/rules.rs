@@ -104,3 +104,85 @@ fn case_17_a_reload_cancels_the_queue_of_an_excluded_process() {
     assert!(subject.huge() <= at_reload + Bytes::REGION && at_reload < Bytes::regions(40u64));
     subject.verify();
 }
+
+/// A process, and a config that takes many minutes to match against it: each rule's literals occur
+/// in its arguments, and yet the rule fails only at its end, from every start.
+fn slow_to_match() -> (Subject, String) {
+    let mut command = Subject::command();
+    command.arg("a".repeat(120 << 10)).arg("cb");
+    let rule = format!("[[rule]]\ncmdline = '{}c?b'\n", "a?".repeat(2000));
+    (Subject::start(command).with_hot_arena(1), rule.repeat(250))
+}
+
+/// Returns once the daemon has used a second of CPU time, which only matching does.
+fn wait_until_matching(daemon: &Daemon) {
+    let used = || procfs::process::Process::new(daemon.pid()).unwrap().stat().unwrap().utime;
+    let before = used();
+    assert!(eventually(|| used() >= before + procfs::ticks_per_second()));
+}
+
+#[test]
+fn status_and_pause_answer_while_a_new_process_is_matched() {
+    needs_real_kernel!();
+    let (subject, config) = slow_to_match();
+    let daemon = Daemon::managing(&subject, &config);
+    wait_until_matching(&daemon);
+    daemon.text("pause");
+    let status = daemon.json("status --check");
+    assert_eq!((&status["paused"], &status["managed_processes"]), (&json!(true), &json!(0)));
+}
+
+#[test]
+fn status_and_pause_answer_while_a_reload_is_matched() {
+    needs_real_kernel!();
+    let (subject, config) = slow_to_match();
+    let daemon = Daemon::managing(&subject, "");
+    daemon.wait_for_huge(&subject, 1);
+    daemon.write_config(&config);
+    daemon.signal(Signal::SIGHUP);
+    wait_until_matching(&daemon);
+    daemon.text("pause");
+    let status = daemon.json("status --check");
+    assert_eq!((&status["paused"], &status["rules"]), (&json!(true), &json!([])));
+}
+
+#[test]
+fn each_reload_covers_the_processes_that_are_found_meanwhile() {
+    needs_real_kernel!();
+    // More than one batch, and slow enough to match that the first reload comes in between.
+    let start = |_| {
+        let mut command = Subject::command();
+        command.arg("a".repeat(1000));
+        Subject::start(command)
+    };
+    let subjects: Vec<_> = (0..70).map(start).collect();
+    let decoys = "[[rule]]\ncmdline = 's?b?e?c?t'\n".repeat(900);
+    let rule = "[[rule]]\nname = 'all'\nmode = 'observe'\n";
+    let configs = [format!("{decoys}{rule}"), format!("{rule}{decoys}")];
+    let daemon = Launch::on(subjects.iter().map(Subject::pid)).config(&configs[0]).start();
+    assert!(eventually(|| {
+        configs.iter().all(|config| {
+            daemon.reload(config);
+            let list = daemon.json("ps");
+            let rows = list["processes"].as_array().unwrap();
+            assert!(rows.iter().all(|row| row["rule"] == "all"), "{list}");
+            rows.len() == subjects.len()
+        })
+    }));
+}
+
+#[test]
+fn a_reload_refuses_a_fifo_and_the_next_one_works() {
+    needs_real_kernel!();
+    let (folder, subject) = (tempfile::tempdir().unwrap(), Subject::hot(1));
+    let path = folder.path().join("a.toml");
+    std::fs::write(&path, "").unwrap();
+    let daemon = Launch::on([subject.pid()]).flag("--config").flag(&path).start();
+    std::fs::remove_file(&path).unwrap();
+    nix::unistd::mkfifo(&path, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    assert!(String::from_utf8_lossy(&daemon.ctl("reload").stderr).contains("a.toml: is a pipe"));
+    std::fs::remove_file(&path).unwrap();
+    std::fs::write(&path, "promotion.policy = 'sequential'").unwrap();
+    daemon.text("reload");
+    assert_eq!(daemon.status()["policy"], "sequential");
+}
