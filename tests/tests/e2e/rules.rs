@@ -161,7 +161,7 @@ fn each_reload_covers_the_processes_that_are_found_meanwhile() {
     let configs = [format!("{decoys}{rule}"), format!("{rule}{decoys}")];
     let daemon = Launch::on(subjects.iter().map(Subject::pid)).config(&configs[0]).start();
     assert!(eventually(|| {
-        configs.iter().all(|config| {
+        configs.iter().rev().all(|config| {
             daemon.reload(config);
             let list = daemon.json("ps");
             let rows = list["processes"].as_array().unwrap();
