@@ -10,14 +10,16 @@ use anyhow::ensure;
 use hugepaged_api::{
     AnyMethod, BadCall, Error, INTERFACE, INTERFACE_DESCRIPTION, Method, RawCall, ServiceMethod,
 };
+use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{sleep, timeout};
+use zlink::connection::ReadConnection;
 use zlink::varlink_service::Error as VarlinkError;
 use zlink::{Connection, Reply};
 
-use super::transport::{MAX_REQUEST_BYTES, Transport};
+use super::transport::{MAX_REQUEST_BYTES, Reader, Transport, Writer};
 use super::{Call, Caller, Responder, Response};
 use crate::daemon::{Mailbox, Message};
 
@@ -90,7 +92,8 @@ impl Drop for Listener {
 
 /// Its methods return `None` when the connection is to end.
 struct Client {
-    connection: Connection<Transport>,
+    calls: ReadConnection<Reader>,
+    replies: Writer,
     caller: Caller,
     mailbox: Mailbox,
     /// The current call wants no reply.
@@ -99,12 +102,13 @@ struct Client {
 
 impl Client {
     fn new(stream: UnixStream, caller: Caller, mailbox: Mailbox) -> Self {
-        Self { connection: Connection::new(Transport(stream)), caller, mailbox, oneway: false }
+        let (calls, replies) = Connection::new(Transport(stream)).split();
+        Self { calls, replies: replies.into_write_half(), caller, mailbox, oneway: false }
     }
 
     async fn serve_one(&mut self) -> Option<()> {
         self.oneway = false;
-        let call = match timeout(PATIENCE, self.connection.receive_call::<RawCall>()).await.ok()? {
+        let call = match timeout(PATIENCE, self.calls.receive_call::<RawCall>()).await.ok()? {
             Ok((call, _)) => call,
             Err(zlink::Error::BufferOverflow) => {
                 return self
@@ -129,7 +133,7 @@ impl Client {
                 VarlinkError::InvalidParameter { parameter: name.into() }
             }
         };
-        self.refuse(refusal).await
+        self.send(refusal).await
     }
 
     async fn describe(&mut self, method: ServiceMethod) -> Option<()> {
@@ -148,7 +152,7 @@ impl Client {
                 self.reply(json!({ "description": INTERFACE_DESCRIPTION })).await
             }
             ServiceMethod::GetInterfaceDescription { interface } => {
-                self.refuse(VarlinkError::InterfaceNotFound { interface: interface.into() }).await
+                self.send(VarlinkError::InterfaceNotFound { interface: interface.into() }).await
             }
         }
     }
@@ -169,7 +173,7 @@ impl Client {
                 Response::Progress(_) => {}
                 Response::Receipt(receipt) => drop(receipt),
                 Response::Last(Ok(parameters)) => return self.reply(parameters).await,
-                Response::Last(Err(error)) => return self.refuse(error).await,
+                Response::Last(Err(error)) => return self.send(error).await,
             }
         }
     }
@@ -178,22 +182,16 @@ impl Client {
         self.send(Reply::new(Some(parameters))).await
     }
 
-    async fn send(&mut self, reply: Reply<Value>) -> Option<()> {
+    /// Takes a reply or an error.
+    async fn send(&mut self, message: impl Serialize) -> Option<()> {
         if self.oneway {
             return Some(());
         }
-        timeout(PATIENCE, self.connection.send_reply(&reply, Vec::new())).await.ok()?.ok()
-    }
-
-    async fn refuse(&mut self, error: impl serde::Serialize + std::fmt::Debug) -> Option<()> {
-        if self.oneway {
-            return Some(());
-        }
-        timeout(PATIENCE, self.connection.send_error(&error, Vec::new())).await.ok()?.ok()
+        timeout(PATIENCE, self.replies.send(&message)).await.ok()?.ok()
     }
 
     async fn fail(&mut self, message: String) -> Option<()> {
-        self.refuse(Error::Failed { message }).await;
+        self.send(Error::Failed { message }).await;
         None
     }
 }

@@ -1,7 +1,9 @@
 //! A socket for zlink that bounds each request and takes no descriptors from a client.
 
+use std::io;
 use std::os::fd::AsFd;
 
+use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
@@ -22,6 +24,16 @@ pub struct Reader {
 
 #[derive(Debug)]
 pub struct Writer(OwnedWriteHalf);
+
+impl Writer {
+    /// zlink serialises a message again for every 256 bytes of it, which takes seconds for a long
+    /// reply, so replies go round it.
+    pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        let mut bytes = serde_json::to_vec(message)?;
+        bytes.push(0);
+        self.0.write_all(&bytes).await
+    }
+}
 
 impl Socket for Transport {
     type ReadHalf = Reader;

@@ -94,6 +94,24 @@ fn an_unknown_parameter_is_refused_by_name_and_nothing_is_done() {
     assert_eq!(subject.huge(), Bytes::ZERO);
 }
 
+/// If the cost of a reply grew with the square of its length, this one would take minutes.
+#[test]
+fn the_longest_status_arrives_whole() {
+    needs_real_kernel!();
+    let (folder, subject) = (tempfile::tempdir().unwrap(), Subject::hot(1));
+    let names: Vec<_> = (0..1000).map(|number| format!("{number:x>4096}")).collect();
+    std::fs::create_dir(folder.path().join("conf.d")).unwrap();
+    for (number, names) in names.chunks(200).enumerate() {
+        let rules = names.iter().map(|name| format!("[[rule]]\nname = '{name}'\ncomm = 'a'\n"));
+        let drop_in = folder.path().join(format!("conf.d/{number}.toml"));
+        std::fs::write(drop_in, rules.collect::<String>()).unwrap();
+    }
+    let config = folder.path().join("config.toml");
+    std::fs::write(&config, "").unwrap();
+    let daemon = Launch::on([subject.pid()]).flag("--config").flag(config).start();
+    assert!(daemon.status()["unmatched_rules"] == json!(names));
+}
+
 #[test]
 fn case_10_status_and_pause_answer_while_a_kernel_call_hangs() {
     needs_real_kernel!();
