@@ -3,7 +3,12 @@
 
 BUILD_PACKAGES=(build-essential clang libelf-dev pkg-config zlib1g-dev)
 # shellcheck disable=SC2034 # used by ./dev
-TEST_PACKAGES=(default-jdk-headless prometheus redis-server shellcheck sudo tmux util-linux)
+TEST_PACKAGES=(
+    default-jdk-headless golang-go libjemalloc2 libmimalloc-dev libtcmalloc-minimal4
+    prometheus redis-server sudo tmux util-linux
+)
+# shellcheck disable=SC2034 # used by ./dev
+LINT_PACKAGES=(default-jdk-headless golang-go shellcheck)
 AS_ROOT=()
 
 say() { echo "dev: $*" >&2; }
@@ -28,6 +33,8 @@ need_kernel() {
     is_at_least "$(uname -r)" 6.1 || fail "this needs Linux 6.1 or later, for MADV_COLLAPSE, and this is $(uname -r)."
 }
 
+has_library() { [[ $(PATH=$PATH:/sbin ldconfig --print-cache) == *"$1"* ]]; }
+
 # Goes by the program or library where it can, since it may not come from a package.
 is_installed() {
     case $1 in
@@ -36,6 +43,10 @@ is_installed() {
     libelf-dev) pkg-config --exists libelf ;;
     zlib1g-dev) pkg-config --exists zlib ;;
     default-jdk-headless) command -v javac ;;
+    golang-go) command -v go ;;
+    libjemalloc2) has_library libjemalloc.so.2 ;;
+    libmimalloc-dev) has_library libmimalloc.so ;;
+    libtcmalloc-minimal4) has_library libtcmalloc_minimal.so.4 ;;
     util-linux) command -v unshare ;;
     *) command -v "$1" || [[ $(dpkg-query --show --showformat '${db:Status-Status}' "$1") == installed ]] ;;
     esac >/dev/null 2>&1
@@ -82,6 +93,11 @@ need_toolchain() {
 need_packaging_tools() {
     command -v dpkg >/dev/null || fail "the package is built on Debian or Ubuntu. Elsewhere, see docs/install.md."
     install_missing debhelper jq
+}
+
+# checkpatch.pl comes with the kernel's source. Of the systems set up here, only Debian packages 6.12.
+can_have_kernel_source() {
+    [[ -e /usr/src/linux-source-6.12.tar.xz ]] || grep -qsx ID=debian /etc/os-release
 }
 
 need_rust_components() {

@@ -14,6 +14,7 @@ mod guests;
 mod health;
 mod launcher;
 mod logging;
+mod matcher;
 mod metrics;
 mod monitor;
 mod pause_file;

@@ -41,8 +41,9 @@ const SERVICE_STATE_DIR: &str = "/var/lib/hugepaged";
 const MAX_WORKERS: usize = 64;
 /// A command's daemon may share the command's limit on tasks.
 const COMMAND_WORKERS: usize = 4;
-/// Those, the loop, the log, discovery, the monitor, and the readers of configs and command lines.
-pub const COMMAND_THREADS: u64 = COMMAND_WORKERS as u64 + 6;
+/// Those, the loop, the log, discovery, the monitor, the matcher of rules, and the readers of configs
+/// and command lines.
+pub const COMMAND_THREADS: u64 = COMMAND_WORKERS as u64 + 7;
 /// How long the daemon of a command that has just ended may take to give up its socket.
 const SOCKET_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -68,6 +69,7 @@ fn serve(
     launcher: Option<&Launcher>,
 ) -> anyhow::Result<()> {
     signals::block()?;
+    hugepaged_kernel::keep_off_isolated_cpus();
     if args.is_service() {
         enter_cgroup_namespace_of_init();
     }
@@ -95,6 +97,7 @@ fn serve(
     runtime.spawn_blocking(|| ());
     let start_aside = || Aside::start().context("cannot start a thread");
     let config_reader = start_aside()?;
+    let matcher = start_aside()?;
     let entered = runtime.enter();
     let signals = Signals::open()?;
     let socket = match &args.socket {
@@ -130,6 +133,7 @@ fn serve(
         config,
         source,
         config_reader,
+        matcher,
         dry_run: args.dry_run,
         roster,
         family,

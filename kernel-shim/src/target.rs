@@ -63,8 +63,17 @@ impl Identity {
         Ok(stat)
     }
 
+    /// As [`Self::live_thread`], at no cost while the main thread lives.
+    pub fn thread_of(stat: &Stat) -> i32 {
+        if stat.startcode == 0 && stat.num_threads > 1 {
+            Self::live_thread(stat.pid)
+        } else {
+            stat.pid
+        }
+    }
+
     /// A thread through which `/proc` shows the process's memory: the main one while it lives.
-    pub fn live_thread(pid: i32) -> i32 {
+    fn live_thread(pid: i32) -> i32 {
         let has_memory = |tid: &i32| {
             read_text(format!("/proc/{pid}/task/{tid}/statm")).is_ok_and(|it| !it.starts_with("0 "))
         };

@@ -39,8 +39,8 @@ fn compare(allocator: Allocator) -> Vec<(String, bool)> {
 /// One test, so that the programs do their waiting together.
 #[test]
 fn each_allocator_holds_what_its_twin_does_and_is_on_huge_pages_where_dense() {
-    needs_real_kernel!("go", "java", "javac");
-    if let Some(needs) = Allocator::missing_library() {
+    needs_real_kernel!("java");
+    if let Some(needs) = twin::missing() {
         return skip(&needs);
     }
     let runs = Allocator::ALL.map(|allocator| thread::spawn(move || compare(allocator)));

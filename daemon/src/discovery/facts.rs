@@ -11,8 +11,10 @@ use std::time::{Duration, Instant};
 
 use hugepaged_api::spell_invalid_bytes;
 use hugepaged_config::{CONTAINER_LOGS, Container, Facts, PodNames};
+use hugepaged_kernel::Identity;
 use hugepaged_kernel::host::Membership;
 use nix::unistd::{Uid, User};
+use procfs::process::Stat;
 
 use crate::aside::Aside;
 
@@ -107,13 +109,14 @@ impl Describer {
     }
 
     /// `None` if the process has gone, or does not answer yet.
-    pub fn describe(&mut self, pid: i32, cmdline: &mut CmdlineRead) -> Option<Description> {
-        let path = |file: &str| format!("/proc/{pid}/{file}");
-        let cmdline = spell_invalid_bytes(&cmdline.poll(pid, &mut self.cmdline_reader)?);
-        let comm = fs::read(path("comm")).ok()?;
+    pub fn describe(&mut self, stat: &Stat, cmdline: &mut CmdlineRead) -> Option<Description> {
+        let tid = Identity::thread_of(stat);
+        let path = |file: &str| format!("/proc/{tid}/{file}");
+        let cmdline = spell_invalid_bytes(&cmdline.poll(tid, &mut self.cmdline_reader)?);
+        let comm = fs::read(format!("/proc/{}/comm", stat.pid)).ok()?;
         let exe = fs::read_link(path("exe")).unwrap_or_default();
         let exe = exe.as_os_str().as_bytes();
-        let membership = membership(pid);
+        let membership = membership(tid);
         let uid = fs::metadata(path("")).ok()?.uid();
         Some(Description {
             facts: Facts {

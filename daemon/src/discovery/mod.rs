@@ -235,12 +235,12 @@ impl Scanner {
     fn refresh(&mut self, known: &mut Known, stat: Stat, changes: &mut Vec<Change>) {
         let is_due = known.description.as_ref().is_none_or(|(description, read_at)| {
             known.comm != stat.comm
-                || description.membership != facts::membership(stat.pid)
+                || description.membership != facts::membership(Identity::thread_of(&stat))
                 || known.found_at.elapsed() < STARTING
                 || read_at.elapsed() > DESCRIPTION_MAX_AGE
         });
         let is_new = known.description.is_none();
-        if is_due && let Some(description) = self.describer.describe(stat.pid, &mut known.cmdline) {
+        if is_due && let Some(description) = self.describer.describe(&stat, &mut known.cmdline) {
             if known.description.as_ref().is_none_or(|(earlier, _)| *earlier != description) {
                 let scope = self
                     .family

@@ -51,12 +51,16 @@ pub enum Allocator {
     Jvm,
 }
 
+/// One whose name starts so.
 fn library(name: &str) -> Option<PathBuf> {
     let folders = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/lib"];
-    folders.into_iter().map(|folder| Path::new(folder).join(name)).find(|path| path.exists())
+    let files = folders.into_iter().flat_map(fs::read_dir).flatten().flatten();
+    files
+        .map(|file| file.path())
+        .find(|path| path.file_name().unwrap().to_string_lossy().starts_with(name))
 }
 
-/// The Go and Java programs. A lab guest is too slow to build them, and is told where they are.
+/// The Go and Java programs. `./dev` builds them beforehand, since a lab guest is too slow for that.
 fn built() -> &'static Path {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     FOLDER.get_or_init(|| {
@@ -67,6 +71,17 @@ fn built() -> &'static Path {
             folder
         })
     })
+}
+
+/// What this machine lacks for them.
+pub fn missing() -> Option<String> {
+    let mut libraries = Allocator::ALL.into_iter().filter_map(Allocator::library_name);
+    let absent = libraries.find(|name| library(name).is_none());
+    let compilers: &[&str] =
+        if env::var_os("HUGEPAGED_TWINS").is_some() { &[] } else { &["go", "javac"] };
+    absent
+        .map(|name| format!("the library {name}; run ./dev test"))
+        .or_else(|| super::missing(compilers))
 }
 
 /// Removes what this run has built.
@@ -91,15 +106,9 @@ impl Allocator {
         match self {
             Self::Jemalloc | Self::LazyJemalloc => Some("libjemalloc.so.2"),
             Self::Tcmalloc => Some("libtcmalloc_minimal.so.4"),
-            Self::Mimalloc => Some("libmimalloc.so.2"),
+            Self::Mimalloc => Some("libmimalloc.so."),
             Self::Glibc | Self::Go | Self::Jvm => None,
         }
-    }
-
-    pub fn missing_library() -> Option<String> {
-        let absent =
-            Self::ALL.into_iter().filter_map(Self::library_name).find(|it| library(it).is_none());
-        absent.map(|name| format!("the library {name}; run ./dev test"))
     }
 
     /// The variables are arguments of `env`, so that a wrapper passes them on and is spared them.

@@ -106,14 +106,15 @@ fn a_process_whose_main_thread_has_exited_is_seen_and_is_no_trouble() {
     needs_real_kernel!();
     for is_known_before in [false, true] {
         let mut subject = Subject::hot(8);
-        let start = |subject: &Subject| Daemon::managing(subject, "promotion.max_huge = 0");
+        let rule = "[[rule]]\nname = 'it'\nexe = '/*/test-subject'\nmode = 'manage'";
+        let start = |it: &Subject| Daemon::managing(it, &format!("promotion.max_huge = 0\n{rule}"));
         let early = is_known_before.then(|| start(&subject));
         early.iter().for_each(|it| it.wait_for_state(subject.pid(), "max-huge", Bytes::mib(16)));
         subject.order(Order::ExitMainThread);
         let process = procfs::process::Process::new(subject.pid()).unwrap();
         assert!(eventually(|| process.stat().unwrap().state == 'Z'));
         let daemon = early.unwrap_or_else(|| start(&subject));
-        daemon.reload("");
+        daemon.reload(rule);
 
         // `process_madvise` finds no address space there, whichever thread it is given.
         let is_shim = lab::kernel().is_some_and(|name| name.starts_with("shim"));
@@ -123,6 +124,6 @@ fn a_process_whose_main_thread_has_exited_is_seen_and_is_no_trouble() {
         assert_eq!(smaps_rollup(thread, "AnonHugePages") >= Bytes::mib(16), is_shim);
         give_it_time();
         daemon.text("status --check");
-        assert!(daemon.row(subject.pid())["exe"].as_str().unwrap().ends_with("test-subject"));
+        assert_eq!(daemon.row(subject.pid())["rule"], "it");
     }
 }

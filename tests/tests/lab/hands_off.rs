@@ -93,6 +93,29 @@ fn case_32_hot_huge_pages_that_are_mostly_data_stay_whole_in_a_full_cgroup_that_
 
 #[test]
 #[ignore = "needs the VM lab: ./dev test --kernel"]
+fn case_33_a_cpu_in_an_isolated_partition_gets_no_tlb_shootdown() {
+    if !Path::new("/sys/fs/cgroup/cpuset.cpus.isolated").exists() {
+        return assert!(!splitting_frees(), "only Linux 6.1 should lack these");
+    }
+    let cgroup = Cgroup::new("isolated");
+    let _partition = [("cpuset.cpus", "1"), ("cpuset.cpus.partition", "isolated")]
+        .map(|(file, value)| Setting::new(&format!("/sys/fs/cgroup/isolated/{file}"), value));
+    let mut subject = Subject::start(cgroup.wrap(&Subject::command())).with_hot_arena(16);
+    subject.order(Order::Work(Work::Walk(16)));
+    let shootdowns = || {
+        let text = fs::read_to_string("/proc/interrupts").unwrap();
+        let line = text.lines().find(|line| line.trim_start().starts_with("TLB:")).unwrap();
+        line.split_whitespace().nth(2).unwrap().parse::<u64>().unwrap()
+    };
+    let daemon = Daemon::managing(&subject, "");
+    let before = shootdowns();
+    daemon.wait_for_state(subject.pid(), "real-time", Bytes::regions(16u64));
+    give_it_time();
+    assert_eq!((shootdowns(), subject.huge()), (before, Bytes::ZERO));
+}
+
+#[test]
+#[ignore = "needs the VM lab: ./dev test --kernel"]
 fn case_35_an_mmu_notifier_hides_no_cold_memory() {
     lab::load_kvm();
     let mut subject = Subject::reserving(8);
