@@ -90,7 +90,7 @@ pub struct Governance {
     /// New page tables come from the pool.
     #[serde(default)]
     pub pools_tables: bool,
-    /// The most regions that `fault` makes huge, counted since the process was first governed.
+    /// The most regions that `fault` makes huge, counted since there was last no limit.
     #[serde(default)]
     pub fault_limit: Option<u32>,
 }

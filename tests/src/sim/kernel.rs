@@ -461,7 +461,7 @@ impl Kernel {
             }
             Request::Govern(governance) => {
                 process.governance = *governance;
-                if *governance == Governance::default() {
+                if governance.fault_limit.is_none() {
                     process.faults_granted = 0;
                 }
                 let granted = governance.fault_limit.map(|_| process.faults_granted);

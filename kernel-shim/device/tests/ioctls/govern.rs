@@ -75,6 +75,8 @@ fn a_limit_counts_the_faults_that_the_host_would_not_make_huge() {
     assert_eq!(limit(&child, 3), 2);
     child.step();
     assert_eq!(limit(&child, 0), 3);
+    lab.device.govern(child.pidfd(), GOVERN_NO_KHUGEPAGED).unwrap();
+    assert_eq!(limit(&child, 0), 0, "lifting the limit resets the count");
     child.finish();
 }
 

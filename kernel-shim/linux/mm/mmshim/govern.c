@@ -110,6 +110,8 @@ static void apply(struct governed *entry, struct mmshim_govern *arg)
 	entry->max_blocks = arg->blocks;
 	if (entry->limited)
 		arg->blocks = entry->nr_blocks;
+	else
+		entry->nr_blocks = 0;
 	set_flags(entry->mm, arg->flags);
 }
 
