@@ -87,10 +87,9 @@ pub fn run_on_marked_stack(regions: Range<u64>) -> bool {
     unsafe { libc::pthread_attr_setstack(attributes.as_mut_ptr(), bottom, bytes) };
     let argument = std::ptr::from_ref(started).cast_mut().cast();
     // SAFETY: `attributes` is initialised, and `argument` lives for good.
-    assert_eq!(
-        unsafe { libc::pthread_create(&raw mut thread, attributes.as_ptr(), run, argument) },
-        0
-    );
+    let error =
+        unsafe { libc::pthread_create(&raw mut thread, attributes.as_ptr(), run, argument) };
+    assert_eq!(error, 0);
     started.wait();
     true
 }
