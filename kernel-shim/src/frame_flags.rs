@@ -54,23 +54,35 @@ impl FrameFlags {
         }
     }
 
+    /// With its folio's state: before Linux 6.10, a tail does not show that.
     pub fn of(&self, frame: Option<Frame>) -> Flags {
+        let own = self.own(frame);
+        let tail = frame.filter(|_| own.contains(Flags::COMPOUND_TAIL));
+        tail.map_or(own, |tail| own | self.state_of(&self.folio_of(tail)))
+    }
+
+    fn state_of(&self, folio: &Folio) -> Flags {
+        self.own(Some(Frame(folio.0.start))) - Flags::COMPOUND_HEAD
+    }
+
+    fn own(&self, frame: Option<Frame>) -> Flags {
         let mut word = [0];
         frame.into_iter().for_each(|frame| self.read(frame.0, &mut word));
         Flags::from_bits_truncate(word[0])
     }
 
+    /// For the kind of page, which each frame of a folio shows by itself.
     pub fn has(&self, frame: Option<Frame>, flag: Flags) -> bool {
-        self.of(frame).intersects(flag)
+        self.own(frame).intersects(flag)
     }
 
-    /// Of each entry's frame, with its folio's state: before Linux 6.10, a tail does not show that.
+    /// As [`Self::of`], for each entry's frame.
     pub fn of_all(&self, entries: &Entries) -> [Flags; PAGES] {
         let mut all = self.read_all(entries);
         for folio in self.folios_among(entries, &all) {
-            let head = self.of(Some(Frame(folio.0.start)));
+            let state = self.state_of(&folio);
             let pages = entries.iter().zip(&mut all).filter(|(it, _)| folio.contains(it.frame()));
-            pages.for_each(|(_, flags)| *flags |= head - Flags::COMPOUND_HEAD);
+            pages.for_each(|(_, flags)| *flags |= state);
         }
         all
     }
@@ -146,5 +158,6 @@ mod tests {
         );
         let inherited = flags.of_all(&entries).map(|flags| flags.contains(Flags::SWAPBACKED));
         assert_eq!(inherited, std::array::from_fn(|index| (1..mapped.len()).contains(&index)));
+        assert!(flags.of(Some(Frame(900))).contains(Flags::SWAPBACKED));
     }
 }
