@@ -70,9 +70,10 @@ fn the_summary_counts_shared_memory_and_file_pages_once() {
             subject
         });
         let mut daemon = Launch::on(subjects.iter().map(Subject::pid)).start();
+        // Linux 6.1 adds to a process's RSS only every 64 faults, of up to 16 pages each.
         for subject in &subjects {
             let bytes_in = |state| daemon.bytes_in(subject.pid(), state);
-            assert!(eventually(|| bytes_in("file") + bytes_in("shared-memory") >= Bytes::mib(64)));
+            assert!(eventually(|| bytes_in("file") + bytes_in("shared-memory") >= Bytes::mib(60)));
         }
         give_it_time();
         drop(subjects);
@@ -80,6 +81,6 @@ fn the_summary_counts_shared_memory_and_file_pages_once() {
         let log = daemon.log();
         // The program's own text is file pages too.
         let shared = mib_in(&log, "file") + mib_in(&log, "shared-memory");
-        assert!((64.0..80.0).contains(&shared), "{log}");
+        assert!((60.0..80.0).contains(&shared), "{log}");
     }
 }

@@ -25,6 +25,8 @@ fn case_30_interleaved_memory_stays_spread_over_its_nodes() {
 #[ignore = "needs the VM lab: ./dev test --kernel"]
 fn case_30_a_full_node_evicts_nothing_for_a_promotion_and_the_other_goes_on() {
     let _settings = Setting::new(BALANCING, "0");
+    // Large per-CPU lists would hand their pages back later, and the node would be full no more.
+    let _short_lists = Setting::new("/proc/sys/vm/percpu_pagelist_high_fraction", "100000");
     let mut on_full = Subject::under_numactl("--membind=1");
     on_full.order(Order::Reserve { regions: 8 });
     on_full.fill(0..8, 512);
