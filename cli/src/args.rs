@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use hugepaged_abi::Bytes;
+use hugepaged_types::Bytes;
 
 /// Queries and controls hugepaged.
 #[derive(clap::Parser)]

@@ -5,8 +5,8 @@ use std::io::{IsTerminal, stderr};
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use hugepaged_abi::Bytes;
 use hugepaged_api::{Compact, Compaction, Method, Progress};
+use hugepaged_types::Bytes;
 use serde::de::DeserializeOwned;
 
 use crate::client::Client;

@@ -5,8 +5,8 @@ use std::{fs, future};
 
 use anyhow::Context;
 use base64::prelude::*;
-use hugepaged_abi::Bytes;
 use hugepaged_api::{Done, Method, Recorded, Text};
+use hugepaged_types::Bytes;
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 

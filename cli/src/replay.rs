@@ -5,11 +5,11 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use hugepaged_abi::Bytes;
 use hugepaged_api::Text;
 use hugepaged_config::Source;
 use hugepaged_policy::Action;
 use hugepaged_recording::{Comparison, Guesses, MAX_FILE_BYTES, Tally};
+use hugepaged_types::Bytes;
 use serde::Serialize;
 
 use crate::Output;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_abi::{Bytes, ProcessId};
 use hugepaged_policy::{Mode, ProcessReport, Report, State};
+use hugepaged_types::{Bytes, ProcessId};
 
 use crate::roster::Member;
 

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::time::{Duration, SystemTime};
 
-use hugepaged_abi::{Bytes, FaultSize, ProcessId, Refusal, Region, Span, TablePlacement};
 use hugepaged_api::{self as api, LogFilter};
 use hugepaged_config::is_unit_or_pod;
 use hugepaged_policy::{Action, Cause, Notice, ReplicaChange};
+use hugepaged_types::{Bytes, FaultSize, ProcessId, Refusal, Region, Span, TablePlacement};
 
 use crate::control::Caller;
 use crate::roster::Member;
@@ -126,7 +126,7 @@ impl Deed {
                 };
                 Self { outcome, ..deed(Some(process), action, reason, size, None) }
             }
-            Notice::Rehomed { process, result } => {
+            Notice::MigratedToNode { process, result } => {
                 let refusal = (result.moved == 0).then_some(Refusal::Unmovable);
                 let (reason, moved) = (Cause::GuestTables.name(), Bytes::pages(result.moved));
                 deed(Some(process), "move-to-node", reason, moved, refusal)

@@ -5,13 +5,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::{Failure, FrameReply, ProcessId, Reply, Request};
 use hugepaged_config::{Config, Mechanisms, Source};
 use hugepaged_kernel::claims::Claims;
 use hugepaged_kernel::host::ThpMode;
 use hugepaged_kernel::{Backend, Cancel, exit};
 use hugepaged_policy::{Command, Engine, Event, GuestRefusal, Host, Mode, Time};
 use hugepaged_recording::Entry;
+use hugepaged_types::{Failure, FrameReply, ProcessId, Reply, Request};
 use nix::sys::signal::Signal;
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
@@ -201,21 +201,21 @@ impl Daemon {
         for command in self.engine.step(now, event) {
             self.record(now, |_| Entry::of_command(&command));
             match command {
-                Command::Ask(id, request) => self.ask(id, request),
+                Command::Submit(id, request) => self.ask(id, request),
                 Command::Cancel(id) => {
                     if let Some(Member { cancel: Some(cancel), .. }) = self.roster.members.get(&id)
                     {
                         cancel.cancel();
                     }
                 }
-                Command::AskFrames(request) => {
+                Command::SubmitFrames(request) => {
                     let (backend, mailbox) = (Arc::clone(&self.backend), self.mailbox.clone());
                     tokio::task::spawn_blocking(move || {
                         let _ = mailbox
                             .send(Message::FramesReplied(backend.execute_on_frames(&request)));
                     });
                 }
-                Command::Tell(notice) => self.tell(&notice),
+                Command::Emit(notice) => self.tell(&notice),
             }
         }
     }
@@ -298,7 +298,7 @@ impl Daemon {
                 Change::Resized(id, resident) => self.resize(id, resident),
                 Change::Gone(id) => {
                     if let Some(member) = self.forget(id, Event::Gone(id))
-                        && self.backend.can_govern()
+                        && self.backend.can_override_thp()
                     {
                         let backend = Arc::clone(&self.backend);
                         // It may live on, claimed by a scoped run.
@@ -364,7 +364,7 @@ impl Daemon {
         self.step(Event::Host(Host {
             can_promote: self.backend.can_promote(),
             splitting_frees: self.backend.splitting_frees(),
-            can_govern: self.backend.can_govern(),
+            can_override_thp: self.backend.can_override_thp(),
             can_reserve: self.backend.can_reserve(),
             can_move: self.backend.can_move(),
             can_migrate_tables: self.backend.can_migrate_tables()
@@ -375,7 +375,7 @@ impl Daemon {
             clearing_deactivates: self.backend.clearing_deactivates(),
             has_guest_calls: self.backend.has_guest_calls(),
             can_pool_tables: self.backend.can_pool_tables(),
-            can_scrub: self.backend.can_scrub(),
+            can_zero_free_pages: self.backend.can_zero_free_pages(),
             can_replicate: self.backend.can_replicate(),
         }));
         let message = "the host is swapping, so sampling waits: it would send hot pages to swap";

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::Bytes;
 use hugepaged_api::Text;
 use hugepaged_policy::Action;
+use hugepaged_types::Bytes;
 
 use crate::action_log::{DONE, Deed};
 

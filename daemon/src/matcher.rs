@@ -7,10 +7,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use hugepaged_abi::{Bytes, ProcessId};
 use hugepaged_config::{Config, Scope, Verdict};
 use hugepaged_kernel::Identity;
 use hugepaged_policy::Event;
+use hugepaged_types::{Bytes, ProcessId};
 
 use crate::aside::Aside;
 use crate::daemon::{Daemon, Message};

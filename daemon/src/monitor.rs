@@ -6,8 +6,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::{Bytes, DomainId, MemoryReading, Usage};
 use hugepaged_kernel::host::{HostMemory, MemoryCgroup, ReclaimCounts, ThpMode};
+use hugepaged_types::{Bytes, DomainId, MemoryReading, Usage};
 
 use crate::daemon::{Mailbox, Message};
 

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
 
-use hugepaged_abi::{ProcessId, RegionSample, Reply};
 use hugepaged_policy::{Event, Time};
 use hugepaged_recording::{Encoder, Ending, Entry, Header};
+use hugepaged_types::{ProcessId, RegionSample, Reply};
 use tokio::sync::oneshot::{self, Receiver};
 
 use crate::action_log::unix_time;
@@ -30,7 +30,7 @@ pub struct Recorder {
 
 fn weight(entry: &Entry) -> usize {
     let samples = match entry {
-        Entry::Replied(_, Reply::Surveyed(survey)) => survey.regions.len(),
+        Entry::Replied(_, Reply::Scanned(scan)) => scan.regions.len(),
         Entry::Replied(_, Reply::Read(samples)) => samples.len(),
         _ => 0,
     };

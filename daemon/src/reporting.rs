@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use hugepaged_abi::{DomainId, Failure, FrameReply, ProcessId};
 use hugepaged_api::Text;
 use hugepaged_policy::{Engine, Mode, Notice};
+use hugepaged_types::{DomainId, Failure, FrameReply, ProcessId};
 
 use crate::action_log::{Deed, unix_time};
 use crate::daemon::Daemon;
@@ -173,25 +173,25 @@ impl Daemon {
 
 #[cfg(test)]
 mod tests {
-    use hugepaged_abi::{Reply, Request};
     use hugepaged_policy::{Command, Event, Host, ProcessSettings, Time};
+    use hugepaged_types::{Reply, Request};
 
     use super::*;
 
     #[test]
-    fn a_failed_survey_makes_a_process_unreachable_and_a_failure_to_govern_does_not() {
+    fn a_failed_scan_makes_a_process_unreachable_and_a_failure_to_govern_does_not() {
         let id = ProcessId { generation: 1, pid: 7 };
         let mut engine = Engine::new(Default::default());
         let settings = ProcessSettings { mode: Mode::Manage, ..ProcessSettings::default() };
         let mut events = vec![
             Event::Memory(Vec::new()),
             Event::Process { id, settings, cgroups: Vec::new() },
-            Event::Host(Host { can_promote: true, can_govern: true, ..Host::default() }),
+            Event::Host(Host { can_promote: true, can_override_thp: true, ..Host::default() }),
         ];
         let mut asked = Vec::new();
         let mut step = |engine: &mut Engine, event| {
             for command in engine.step(Time::default(), event) {
-                if let Command::Ask(_, request) = command {
+                if let Command::Submit(_, request) = command {
                     asked.push(request);
                 }
             }
@@ -206,7 +206,7 @@ mod tests {
         while let Some(failed) = request {
             request = step(&mut engine, Event::Replied(id, Reply::Failed(Failure::Denied)));
             note_reachability(&mut cause, Some(Failure::Denied), &engine, id);
-            causes.push((matches!(failed, Request::Govern(_)), cause.clone()));
+            causes.push((matches!(failed, Request::OverrideThp(_)), cause.clone()));
         }
         assert_eq!(causes, [(false, Some(Failure::Denied)), (true, None)]);
     }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-use hugepaged_abi::{Bytes, DomainId, Failure, ProcessId, ReplicaOrder, Reply, Request};
 use hugepaged_config::{Config, Scope, Verdict};
 use hugepaged_kernel::host::{MemoryCgroup, MemoryHierarchy};
 use hugepaged_kernel::{Backend, Cancel, Identity, Target};
 use hugepaged_policy::{Event, GuestRefusal, Mode, ProcessSettings};
 use hugepaged_recording::Sighting;
+use hugepaged_types::{Bytes, DomainId, Failure, ProcessId, ReplicaRequest, Reply, Request};
 
 use crate::discovery::Description;
 use crate::matcher::Candidate;
@@ -30,11 +30,11 @@ impl Handle {
     /// Gives the process back to the host's settings, if we ever had it.
     pub fn release(&self, backend: &Backend) {
         if let Some(target) = self.target.get() {
-            backend.execute(target, &Request::Govern(Default::default()), &Cancel::default());
+            backend.execute(target, &Request::OverrideThp(Default::default()), &Cancel::default());
             if backend.can_replicate() {
                 backend.execute(
                     target,
-                    &Request::Replicate(ReplicaOrder::Stop),
+                    &Request::Replicate(ReplicaRequest::Stop),
                     &Cancel::default(),
                 );
             }

@@ -4,9 +4,9 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::{
-    ActionResult, Barrier, NodeSet, PAGES_PER_REGION, Placement, PromotionOrder, Refusal, Region,
-    RegionSample, Site, ZeroCount,
+use hugepaged_types::{
+    ActionResult, Destination, NodeSet, PAGES_PER_REGION, Placement, PromotionRequest, Refusal,
+    Region, RegionSample, VmaExclusion, ZeroCount,
 };
 
 use crate::backend::needs_shim;
@@ -69,7 +69,7 @@ impl Backend {
     pub(crate) fn promote(
         &self,
         target: &Target,
-        orders: &[PromotionOrder],
+        orders: &[PromotionRequest],
         cancel: &Cancel,
     ) -> Result<Vec<ActionResult>> {
         let full_nodes = self
@@ -84,7 +84,7 @@ impl Backend {
     fn promote_one(
         &self,
         target: &Target,
-        order: PromotionOrder,
+        order: PromotionRequest,
         full_nodes: Option<NodeSet>,
     ) -> Result<Outcome> {
         let look = || self.look(target, order.region);
@@ -94,7 +94,8 @@ impl Backend {
         };
         let mut pages = PagesByNode::new();
         // A block of our reserve evicts nothing.
-        if let Some(full_nodes) = full_nodes.filter(|_| !matches!(order.site, Site::Held(_))) {
+        if let Some(full_nodes) = full_nodes.filter(|_| !matches!(order.site, Destination::Held(_)))
+        {
             pages = nodes::pages_by_node(target, order.region)?;
             if nodes::may_land_on(&pages, full_nodes) {
                 return Ok(Err(Refusal::NodeFull));
@@ -227,9 +228,9 @@ impl Backend {
         Ok(match self.look(target, region)? {
             None | Some(RegionSample { huge: false, .. }) => Err(Refusal::NotHuge),
             Some(RegionSample { shared: 1.., .. }) => Err(Refusal::Shared),
-            Some(RegionSample { barrier: Some(barrier @ Barrier::Userfaultfd), .. }) => {
-                Err(Refusal::Barred(barrier))
-            }
+            Some(RegionSample {
+                exclusion: Some(exclusion @ VmaExclusion::Userfaultfd), ..
+            }) => Err(Refusal::Excluded(exclusion)),
             Some(RegionSample { locked: true, .. }) => Err(Refusal::Locked),
             Some(_) => Ok(()),
         })
@@ -246,10 +247,10 @@ fn confirm_placement(target: &Target, placement: Placement, answer: Outcome) -> 
 }
 
 /// Whether a region is as its order assumed. Returns its holes.
-fn admit_promotion(sample: Option<RegionSample>, order: PromotionOrder) -> Outcome {
+fn admit_promotion(sample: Option<RegionSample>, order: PromotionRequest) -> Outcome {
     match sample.ok_or(Refusal::Unmapped)? {
         RegionSample { huge: true, .. } => Err(Refusal::AlreadyHuge),
-        RegionSample { barrier: Some(barrier), .. } => Err(Refusal::Barred(barrier)),
+        RegionSample { exclusion: Some(exclusion), .. } => Err(Refusal::Excluded(exclusion)),
         RegionSample { shared: 1.., .. } => Err(Refusal::Shared),
         RegionSample { swapped: 1.., .. } => Err(Refusal::Swapped),
         RegionSample { lazy_free: 1.., .. } => Err(Refusal::LazyFree),

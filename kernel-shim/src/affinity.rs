@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::thread::{self, Scope, ScopedJoinHandle};
 
-use hugepaged_abi::Cpu;
+use hugepaged_types::Cpu;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use hugepaged_abi::{
-    Access, Barrier, CounterChoice, Footprint, Governance, Options, Region, RegionSample, Reply,
-    Request, SamplerChoice, Span, Survey, WalkUnit,
+use hugepaged_types::{
+    Access, CounterChoice, Footprint, Options, Region, RegionSample, Reply, Request, SamplerChoice,
+    ScanResult, Span, ThpOverride, VmaExclusion, WalkUnit,
 };
 
 use crate::frames::{Frames, Reserving};
@@ -120,7 +120,7 @@ impl Backend {
         self.paging.is_some()
     }
 
-    pub fn can_govern(&self) -> bool {
+    pub fn can_override_thp(&self) -> bool {
         self.governing.is_some()
     }
 
@@ -158,9 +158,7 @@ impl Backend {
     pub fn execute(&self, target: &Target, request: &Request, cancel: &Cancel) -> Reply {
         target.begin_request();
         let reply = match request {
-            Request::Survey { from, limit } => {
-                self.survey(target, *from, *limit).map(Reply::Surveyed)
-            }
+            Request::Scan { from, limit } => self.scan(target, *from, *limit).map(Reply::Scanned),
             Request::ClearAccessed(regions) => {
                 self.clear(target, regions, false, cancel).map(Reply::Cleared)
             }
@@ -188,9 +186,9 @@ impl Backend {
                 self.split_partial(target, regions, cancel).map(Reply::PartialSplit)
             }
             Request::Demote(regions) => self.demote(target, regions, cancel).map(Reply::Demoted),
-            Request::Govern(governance) => self
+            Request::OverrideThp(governance) => self
                 .govern(target, *governance)
-                .map(|it| it.map_or(Reply::Governed, Reply::FaultsGranted)),
+                .map(|it| it.map_or(Reply::ThpOverridden, Reply::FaultsGranted)),
             Request::Promote(orders) => self.promote(target, orders, cancel).map(Reply::Promoted),
             Request::Place(placements) => self.place(target, placements, cancel).map(Reply::Placed),
             Request::Locate { from, limit } => {
@@ -208,7 +206,9 @@ impl Backend {
             Request::Guest(order) => self.visit_guest(target, *order).map(Reply::Guest),
             Request::Replicate(order) => self.replicate(target, order).map(Reply::Replicas),
             Request::LocateVcpus => Ok(Reply::Vcpus(self.locate_vcpus(target))),
-            Request::Rehome(homes) => rehome(target, homes, cancel).map(Reply::Rehomed),
+            Request::MigrateToNode(homes) => {
+                rehome(target, homes, cancel).map(Reply::MigratedToNode)
+            }
             Request::Attach(head) => self.set_leaf(target, *head, true).map(Reply::Attached),
             Request::Detach(head) => self.set_leaf(target, *head, false).map(Reply::Detached),
         };
@@ -216,7 +216,7 @@ impl Backend {
         target.ensure_alive().and(reply).unwrap_or_else(|error| Reply::Failed(error.into()))
     }
 
-    fn govern(&self, target: &Target, governance: Governance) -> Result<Option<u32>> {
+    fn govern(&self, target: &Target, governance: ThpOverride) -> Result<Option<u32>> {
         target.ensure_alive()?;
         self.governing.as_ref().ok_or_else(needs_shim)?.govern(target, governance)
     }
@@ -225,7 +225,7 @@ impl Backend {
         target.layout.get(target, max_age, || self.sampling.mappings(target))
     }
 
-    fn scan(
+    fn scan_spans(
         &self,
         target: &Target,
         layout: &Layout,
@@ -237,11 +237,11 @@ impl Backend {
         scan.samples.retain_mut(|sample| {
             let Some(area) = layout.area_of(sample.region) else { return false };
             // Only the layout knows of thread stacks. Otherwise the sampler's word is the fresher.
-            sample.barrier = area
-                .barrier
-                .filter(|barrier| *barrier == Barrier::Stack)
-                .or(sample.barrier)
-                .or(area.barrier);
+            sample.exclusion = area
+                .exclusion
+                .filter(|exclusion| *exclusion == VmaExclusion::Stack)
+                .or(sample.exclusion)
+                .or(area.exclusion);
             sample.locked |= area.locked;
             // Linux 6.12 flags every anonymous frame as KSM's.
             sample.merged &= area.mergeable;
@@ -264,13 +264,13 @@ impl Backend {
         let layout = self.layout(target, max_age)?;
         let spans: Vec<Span> =
             layout.areas.iter().filter_map(|area| area.span.from(from)).collect();
-        Ok((self.scan(target, &layout, &spans, limit, Detail::Residency)?, layout))
+        Ok((self.scan_spans(target, &layout, &spans, limit, Detail::Residency)?, layout))
     }
 
-    fn survey(&self, target: &Target, from: Region, limit: usize) -> Result<Survey> {
+    fn scan(&self, target: &Target, from: Region, limit: usize) -> Result<ScanResult> {
         let (mut scan, layout) = self.slice(target, from, limit)?;
         scan.keep_gigabytes_whole();
-        Ok(Survey {
+        Ok(ScanResult {
             span: Span { start: from, end: scan.resume.unwrap_or(Region::END) },
             regions: scan.samples,
             footprint: Footprint { vcpus: layout.vcpus, ..self.footprint(target)? },
@@ -297,7 +297,7 @@ impl Backend {
             runs.map(|run| Span { start: run[0], end: run[run.len() - 1].next() }).collect();
         let mut samples = Vec::with_capacity(regions.len());
         while !spans.is_empty() {
-            let scan = self.scan(target, &layout, &spans, usize::MAX, detail)?;
+            let scan = self.scan_spans(target, &layout, &spans, usize::MAX, detail)?;
             samples.extend(scan.samples);
             let resume = scan.resume.unwrap_or(Region::END);
             spans = spans.iter().filter_map(|span| span.from(resume)).collect();

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use hugepaged_abi::Failure;
+use hugepaged_types::Failure;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use hugepaged_abi::{Frame, PAGES_PER_REGION};
+use hugepaged_types::{Frame, PAGES_PER_REGION};
 use procfs::PhysicalPageFlags as Flags;
 
 use crate::pagemap::Entries;

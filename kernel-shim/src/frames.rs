@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use hugepaged_abi::{
-    Census, EvacuationStep, FrameReply, FrameRequest, Gigabyte, GigabyteId, Holding, Node,
+use hugepaged_types::{
+    Census, EvacuationStep, FrameReply, FrameRequest, Gigabyte, GigabyteId, Node, ReservedBlocks,
     StepResult,
 };
 
@@ -18,11 +18,11 @@ pub(crate) trait Frames: Send + Sync {
 pub(crate) trait Reserving: Send + Sync {
     fn evacuate(&self, step: &EvacuationStep) -> Result<StepResult>;
 
-    fn zero(&self, gigabyte: GigabyteId, blocks: u16) -> Result<Holding>;
+    fn zero(&self, gigabyte: GigabyteId, blocks: u16) -> Result<ReservedBlocks>;
 
-    fn release(&self, gigabyte: GigabyteId) -> Result<Holding>;
+    fn release(&self, gigabyte: GigabyteId) -> Result<ReservedBlocks>;
 
-    fn stock(&self, node: Node, blocks: u16, zero: u16) -> Result<Holding>;
+    fn stock(&self, node: Node, blocks: u16, zero: u16) -> Result<ReservedBlocks>;
 }
 
 impl Backend {
@@ -45,14 +45,16 @@ impl Backend {
             }),
             FrameRequest::Evacuate(ref step) => FrameReply::Evacuated(reserve()?.evacuate(step)?),
             FrameRequest::Zero { gigabyte, blocks } => {
-                FrameReply::Holds(reserve()?.zero(gigabyte, blocks)?)
+                FrameReply::Reserved(reserve()?.zero(gigabyte, blocks)?)
             }
-            FrameRequest::Release(gigabyte) => FrameReply::Holds(reserve()?.release(gigabyte)?),
-            FrameRequest::Stock { node, blocks, zero } => {
-                FrameReply::Holds(reserve()?.stock(node, blocks, zero)?)
+            FrameRequest::Release(gigabyte) => FrameReply::Reserved(reserve()?.release(gigabyte)?),
+            FrameRequest::ReserveBlocks { node, blocks, zero } => {
+                FrameReply::Reserved(reserve()?.stock(node, blocks, zero)?)
             }
             FrameRequest::PoolTables(size) => FrameReply::TablePool(self.pool_tables(size)?),
-            FrameRequest::Scrub { from, blocks } => FrameReply::Scrubbed(self.scrub(from, blocks)?),
+            FrameRequest::ZeroFreePages { from, blocks } => {
+                FrameReply::FreePagesZeroed(self.scrub(from, blocks)?)
+            }
             FrameRequest::PoolGroups(ref resize) => {
                 FrameReply::GroupPool(self.pool_groups(resize.as_ref())?)
             }

@@ -1,13 +1,13 @@
 //! The calls for a host of virtual machines, and for a guest.
 
-use hugepaged_abi::{Block, GuestCensus, GuestOrder, Node, PooledBlock, Scrubbed};
+use hugepaged_types::{Block, FreePagesZeroed, GuestCensus, GuestRequest, Node, PooledBlock};
 
 use crate::backend::needs_shim;
 use crate::{Backend, Result, Target};
 
 pub(crate) trait Guests: Send + Sync {
     /// `None` if the process has no virtual machine.
-    fn visit(&self, target: &Target, order: GuestOrder) -> Result<Option<GuestCensus>>;
+    fn visit(&self, target: &Target, order: GuestRequest) -> Result<Option<GuestCensus>>;
 }
 
 pub(crate) trait TablePool: Send + Sync {
@@ -18,7 +18,7 @@ pub(crate) trait TablePool: Send + Sync {
 }
 
 pub(crate) trait Scrubbing: Send + Sync {
-    fn scrub(&self, from: Block, blocks: u16) -> Result<Scrubbed>;
+    fn scrub(&self, from: Block, blocks: u16) -> Result<FreePagesZeroed>;
 }
 
 impl Backend {
@@ -31,14 +31,14 @@ impl Backend {
         self.table_pool.is_some()
     }
 
-    pub fn can_scrub(&self) -> bool {
+    pub fn can_zero_free_pages(&self) -> bool {
         self.scrubbing.is_some()
     }
 
     pub(crate) fn visit_guest(
         &self,
         target: &Target,
-        order: GuestOrder,
+        order: GuestRequest,
     ) -> Result<Option<GuestCensus>> {
         target.ensure_alive()?;
         self.guests.as_ref().ok_or_else(needs_shim)?.visit(target, order)
@@ -50,7 +50,7 @@ impl Backend {
         pool.blocks()
     }
 
-    pub(crate) fn scrub(&self, from: Block, blocks: u16) -> Result<Scrubbed> {
+    pub(crate) fn scrub(&self, from: Block, blocks: u16) -> Result<FreePagesZeroed> {
         self.scrubbing.as_ref().ok_or_else(needs_shim)?.scrub(from, blocks)
     }
 }

@@ -35,5 +35,5 @@ mod vcpus;
 pub use affinity::keep_off_isolated_cpus;
 pub use backend::{Backend, Cancel, Capability};
 pub use error::{Error, Result};
-pub use hugepaged_abi::{CounterChoice, Options, SamplerChoice};
+pub use hugepaged_types::{CounterChoice, Options, SamplerChoice};
 pub use target::{Identity, Target};

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::{
-    Barrier, Block, LayoutSlice, MoveOrder, MoveResult, Node, PAGES_PER_REGION, Region,
-    RegionLayout, RegionSample, Run, RunLengths, Span,
+use hugepaged_types::{
+    Block, LayoutSlice, MoveRequest, MoveResult, Node, PAGES_PER_REGION, Region, RegionLayout,
+    RegionSample, Run, RunLengths, Span, VmaExclusion,
 };
 
 use crate::backend::needs_shim;
@@ -69,7 +69,8 @@ impl Backend {
         for sample in &scan.samples {
             let Some(pieces) = self.locating.pieces(target, sample)? else { return Ok(None) };
             pieces.iter().for_each(|piece| runs.push(piece.run));
-            let may_move = !matches!(sample.barrier, Some(Barrier::Stack | Barrier::Userfaultfd));
+            let may_move =
+                !matches!(sample.exclusion, Some(VmaExclusion::Stack | VmaExclusion::Userfaultfd));
             let area = layout.area_of(sample.region).filter(|_| may_move);
             regions.extend(area.map(|area| describe(sample, area.span, &pieces)));
         }
@@ -79,7 +80,7 @@ impl Backend {
     pub(crate) fn move_pages(
         &self,
         target: &Target,
-        order: &MoveOrder,
+        order: &MoveRequest,
         cancel: &Cancel,
     ) -> Result<Vec<MoveResult>> {
         let (started, moving) = (Instant::now(), self.moving.as_ref().ok_or_else(needs_shim)?);
@@ -94,7 +95,7 @@ impl Backend {
 
 #[cfg(test)]
 mod tests {
-    use hugepaged_abi::{Access, Frame};
+    use hugepaged_types::{Access, Frame};
 
     use super::*;
 

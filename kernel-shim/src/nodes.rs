@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_abi::{Node, NodeSet, PAGES_PER_REGION, Region};
+use hugepaged_types::{Node, NodeSet, PAGES_PER_REGION, Region};
 
 use crate::{Error, Result, Target, sys};
 

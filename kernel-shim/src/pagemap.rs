@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use bytemuck::{Pod, Zeroable};
-use hugepaged_abi::{Frame, PAGES_PER_REGION, Region, Span, VirtAddr};
+use hugepaged_types::{Frame, PAGES_PER_REGION, Region, Span, VirtAddr};
 use nix::errno::Errno;
 
 use crate::{Error, Result, sys};

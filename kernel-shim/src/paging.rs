@@ -1,6 +1,6 @@
 //! The ways in which a backend can change a process's page sizes.
 
-use hugepaged_abi::{Governance, Placement, PromotionOrder, Refusal, Region};
+use hugepaged_types::{Placement, PromotionRequest, Refusal, Region, ThpOverride};
 
 use crate::nodes::PagesByNode;
 use crate::{Result, Target};
@@ -11,7 +11,7 @@ pub(crate) trait Paging: Send + Sync {
     fn promote(
         &self,
         target: &Target,
-        order: PromotionOrder,
+        order: PromotionRequest,
         pages: &PagesByNode,
     ) -> Result<Result<Option<u16>, Refusal>>;
 
@@ -38,5 +38,5 @@ pub(crate) trait Placing: Send + Sync {
 
 pub(crate) trait Governing: Send + Sync {
     /// Under a limit on faults, returns how many have been granted.
-    fn govern(&self, target: &Target, governance: Governance) -> Result<Option<u32>>;
+    fn govern(&self, target: &Target, governance: ThpOverride) -> Result<Option<u32>>;
 }

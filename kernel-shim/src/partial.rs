@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use hugepaged_abi::{
+use hugepaged_types::{
     ActionResult, Block, Bytes, Frame, PAGES_PER_REGION, PartialPages, Refusal, Region, Span,
 };
 use nix::errno::Errno;
@@ -113,8 +113,8 @@ impl Backend {
     ) -> Result<Vec<ActionResult>> {
         let flags = FrameFlags::open();
         let split = |region| {
-            if let Some(barrier) = self.layout(target, LAYOUT_MAX_AGE)?.split_barrier(region) {
-                return Ok(Err(Refusal::Barred(barrier)));
+            if let Some(exclusion) = self.layout(target, LAYOUT_MAX_AGE)?.split_exclusion(region) {
+                return Ok(Err(Refusal::Excluded(exclusion)));
             }
             let (pages, before) = (find(target, region, &flags)?, private_pages(target, region)?);
             if pages.is_empty() {

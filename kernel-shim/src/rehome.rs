@@ -1,6 +1,6 @@
 //! Moves regions to other nodes, on any kernel.
 
-use hugepaged_abi::{Node, PAGES_PER_REGION, Region, Rehomed, VirtAddr};
+use hugepaged_types::{MigratedToNode, Node, PAGES_PER_REGION, Region, VirtAddr};
 use nix::errno::Errno;
 
 use crate::{Cancel, Error, Result, Target, sys};
@@ -18,9 +18,9 @@ pub(crate) fn rehome(
     target: &Target,
     homes: &[(Region, Node)],
     cancel: &Cancel,
-) -> Result<Rehomed> {
+) -> Result<MigratedToNode> {
     let count = |pages: &[VirtAddr]| u32::try_from(pages.len()).unwrap_or(u32::MAX);
-    let mut total = Rehomed::default();
+    let mut total = MigratedToNode::default();
     for &(region, home) in homes.iter().take_while(|_| !cancel.is_cancelled()) {
         let before = strays(target, region, home)?;
         if before.is_empty() {
@@ -33,9 +33,9 @@ pub(crate) fn rehome(
             Ok(_) | Err(Errno::ENOMEM | Errno::EACCES | Errno::ENODEV) => {}
             Err(error) => return Err(Error::call("move_pages")(error)),
         }
-        let astray = count(&strays(target, region, home)?);
-        total.moved += count(&before).saturating_sub(astray);
-        total.astray += astray;
+        let misplaced = count(&strays(target, region, home)?);
+        total.moved += count(&before).saturating_sub(misplaced);
+        total.misplaced += misplaced;
     }
     Ok(total)
 }

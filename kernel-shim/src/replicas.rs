@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use hugepaged_abi::{Group, GroupBlock, GroupResize, ReplicaCensus, ReplicaOrder};
+use hugepaged_types::{Group, GroupBlock, GroupResize, ReplicaCensus, ReplicaRequest};
 
 use crate::affinity::Pinned;
 use crate::backend::needs_shim;
@@ -13,7 +13,7 @@ pub(crate) trait Replicating: Send + Sync {
     fn replicate(
         &self,
         target: &Target,
-        order: &ReplicaOrder,
+        order: &ReplicaRequest,
         topology: &Topology,
     ) -> Result<ReplicaCensus>;
 
@@ -28,12 +28,16 @@ impl Backend {
         self.replicating.is_some()
     }
 
-    pub(crate) fn replicate(&self, target: &Target, order: &ReplicaOrder) -> Result<ReplicaCensus> {
+    pub(crate) fn replicate(
+        &self,
+        target: &Target,
+        order: &ReplicaRequest,
+    ) -> Result<ReplicaCensus> {
         target.ensure_alive()?;
         let replicating = self.replicating.as_ref().ok_or_else(needs_shim)?;
         let mut census = replicating.replicate(target, order, &self.topology)?;
-        // With several nodes, surveys tell where the threads are.
-        if matches!(order, ReplicaOrder::Look | ReplicaOrder::Start { .. })
+        // With several nodes, scans tell where the threads are.
+        if matches!(order, ReplicaRequest::Query | ReplicaRequest::Start { .. })
             && !self.topology.has_several_nodes()
         {
             census.running_on = target.cpus_of(&target.threads()).collect();

@@ -1,6 +1,6 @@
 //! What every sampler offers: mappings, and the residency and accessed bits of their regions.
 
-use hugepaged_abi::{REGIONS_PER_GIGABYTE, Region, RegionSample, Span};
+use hugepaged_types::{REGIONS_PER_GIGABYTE, Region, RegionSample, Span};
 
 use crate::layout::{Area, Layout, Mappings};
 use crate::{Result, Target};
@@ -67,7 +67,7 @@ pub(crate) trait Sampling: Send + Sync {
 
 #[cfg(test)]
 mod tests {
-    use hugepaged_abi::Access;
+    use hugepaged_types::Access;
 
     use super::*;
 

@@ -6,7 +6,7 @@ use std::ffi::c_void;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 
-use hugepaged_abi::{PAGES_PER_REGION, Region, VirtAddr};
+use hugepaged_types::{PAGES_PER_REGION, Region, VirtAddr};
 use nix::sys::mman::{self, MapFlags, ProtFlags};
 
 use crate::{Error, Result};

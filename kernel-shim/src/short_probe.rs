@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::{Access, Measurement, ProbeSample, Region};
+use hugepaged_types::{Access, Measurement, ProbeSample, Region};
 
 use crate::backend::LAYOUT_MAX_AGE;
 use crate::sampling::Detail;

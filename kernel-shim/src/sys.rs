@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-use hugepaged_abi::{Bytes, Node, VirtAddr};
+use hugepaged_types::{Bytes, Node, VirtAddr};
 use libbpf_rs::libbpf_sys;
 use nix::errno::Errno;
 

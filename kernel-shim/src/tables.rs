@@ -1,6 +1,6 @@
 //! The census and migration of page tables.
 
-use hugepaged_abi::{TableCensus, TableCursor, TableMove, TablesMoved};
+use hugepaged_types::{TableCensus, TableCursor, TableMove, TablesMoved};
 
 use crate::backend::needs_shim;
 use crate::{Backend, Result, Target};

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Cpu, Footprint, Node};
+use hugepaged_types::{Bytes, Cpu, Footprint, Node};
 use nix::errno::Errno;
 use procfs::FromRead;
 use procfs::process::{Stat, StatFlags};

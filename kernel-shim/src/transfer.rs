@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::{Cpu, Transfer};
+use hugepaged_types::{Cpu, Transfer};
 
 use crate::affinity::Pinned;
 

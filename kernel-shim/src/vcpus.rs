@@ -1,6 +1,6 @@
 //! Where the vCPUs of a virtual machine run.
 
-use hugepaged_abi::{Cpu, MAX_CPUS, Node, VcpuNodes};
+use hugepaged_types::{Cpu, MAX_CPUS, Node, VcpuNodes};
 
 use crate::{Backend, Target};
 

@@ -7,10 +7,10 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Footprint, Region, Request, Share, ZeroCount};
+use hugepaged_types::{Bytes, Footprint, Region, Request, Share, ZeroCount};
 
 use crate::regions::{Criteria, RegionTable};
-use crate::sampling::SURVEY_LIMIT;
+use crate::sampling::SCAN_LIMIT;
 use crate::{AddedRss, ProcessSettings, State, Time};
 
 /// Huge pages counted by one request, and split by one.
@@ -64,15 +64,15 @@ struct Lap {
 
 #[derive(Debug, Default)]
 pub(crate) struct AddedLedger {
-    /// What we have filled. It falls to what the table holds only as surveys confirm that, since a
-    /// mapping that moves can be missed by one. `None` until the first survey has ended.
+    /// What we have filled. It falls to what the table holds only as scans confirm that, since a
+    /// mapping that moves can be missed by one. `None` until the first scan has ended.
     filled: Option<Bytes>,
-    worst_at_last_survey: Bytes,
+    worst_at_last_scan: Bytes,
     /// Filled on a kernel whose splits free nothing, and so taken to stay for good.
     irreversible: Bytes,
     /// The kernel's count of granted huge faults, all of which are in `filled`.
     faults_granted: u32,
-    /// A survey has ended since that count was read.
+    /// A scan has ended since that count was read.
     pub needs_fault_count: bool,
     /// An operator's job waits for a lap.
     pub is_awaited: bool,
@@ -135,23 +135,23 @@ impl AddedLedger {
 
     fn add(&mut self, bytes: Bytes) {
         self.filled = self.filled.map(|filled| filled + bytes);
-        self.worst_at_last_survey += bytes;
+        self.worst_at_last_scan += bytes;
     }
 
     pub fn freed(&mut self, bytes: Bytes) {
         self.filled = self.filled.map(|filled| filled.saturating_sub(bytes));
     }
 
-    /// A survey has reached the end of the address space.
-    pub fn surveyed(&mut self, holdings: &Holdings<'_>) {
+    /// A scan has reached the end of the address space.
+    pub fn scanned(&mut self, holdings: &Holdings<'_>) {
         // An earlier run of the daemon may have filled holes, up to its cap.
         let filled = self.filled.unwrap_or_else(|| {
             let by_default = Share::percent(2).of(holdings.anonymous);
             holdings.cap(holdings.cap(Bytes::ZERO)).min(by_default)
         });
         let worst = holdings.at_worst();
-        self.filled = Some(filled.min(worst.max(self.worst_at_last_survey)));
-        self.worst_at_last_survey = worst;
+        self.filled = Some(filled.min(worst.max(self.worst_at_last_scan)));
+        self.worst_at_last_scan = worst;
         self.needs_fault_count = true;
     }
 
@@ -183,7 +183,7 @@ impl AddedLedger {
             .lap
             .get_or_insert_with(|| Lap { worst_before: holdings.at_worst(), ..Lap::default() });
         let mut records = regions.iter_from(lap.cursor).map(|(_, record)| record);
-        let due = records.by_ref().take(SURVEY_LIMIT).filter(|record| {
+        let due = records.by_ref().take(SCAN_LIMIT).filter(|record| {
             record.huge
                 && !record.shared
                 && (record.added > 0 || (wants_unaudited && record.is_unaudited()))

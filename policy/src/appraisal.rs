@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Region, Request, Share, ZeroCount};
+use hugepaged_types::{Bytes, Region, Request, Share, ZeroCount};
 
 use crate::guards::Conditions;
 use crate::process::Process;
@@ -11,7 +11,7 @@ use crate::regions::RegionTable;
 use crate::{OverheadSource, State, Time, recovery};
 
 /// Enough for the meter's first readings.
-pub const APPRAISAL_TIME: Duration = Duration::from_secs(3);
+pub const BENEFIT_ESTIMATE_TIME: Duration = Duration::from_secs(3);
 /// Asking again sooner samples nothing.
 const FRESH: Duration = Duration::from_secs(30);
 const SEARCHED_PAGES: usize = 64;
@@ -33,7 +33,7 @@ enum Search {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Estimate {
+pub struct BenefitEstimate {
     /// Hot and fit for promotion, and still on base pages.
     pub hot: Bytes,
     /// The share of its CPU time that promoting all that would save.
@@ -57,7 +57,7 @@ impl Appraisal {
     }
 
     pub fn is_running(&self, now: Time) -> bool {
-        self.started_at.is_some_and(|at| now.since(at) < APPRAISAL_TIME)
+        self.started_at.is_some_and(|at| now.since(at) < BENEFIT_ESTIMATE_TIME)
     }
 
     pub fn request(&mut self, regions: &RegionTable, now: Time) -> Option<Request> {
@@ -91,7 +91,7 @@ impl Appraisal {
     }
 }
 
-pub(crate) fn estimate(process: &Process, conditions: &Conditions) -> Estimate {
+pub(crate) fn estimate(process: &Process, conditions: &Conditions) -> BenefitEstimate {
     let regions = &process.regions;
     let known_hot =
         if conditions.exclusion(process).is_some() { Bytes::ZERO } else { regions.demand() };
@@ -104,7 +104,7 @@ pub(crate) fn estimate(process: &Process, conditions: &Conditions) -> Estimate {
         }
         _ => overhead.current,
     });
-    Estimate {
+    BenefitEstimate {
         hot: Share::from_fraction(known_hot.0 as f64 / judged.0.max(1) as f64)
             .of(regions.bytes_in(State::Measuring))
             + known_hot,

@@ -3,7 +3,7 @@
 use std::mem;
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Governance, ProcessId, Request};
+use hugepaged_types::{Bytes, ProcessId, Request, ThpOverride};
 
 use crate::guards::Conditions;
 use crate::process::{Errand, Process};
@@ -12,7 +12,7 @@ use crate::{
     Cause, Command, Engine, FaultChoice, Mode, Notice, Pause, State, Time, governance, replicas,
 };
 
-/// Stretches the steady interval, so that surveys take about 1% of a core however many there are.
+/// Stretches the steady interval, so that scans take about 1% of a core however many there are.
 const REST_PER_PROCESS: Duration = Duration::from_millis(20);
 
 impl Engine {
@@ -47,7 +47,7 @@ impl Engine {
     /// An ignored process is kept until the kernel has it back.
     pub(crate) fn forget_if_ignored(&mut self, id: ProcessId) {
         let is_released = |process: &Process| {
-            process.governed == Governance::default()
+            process.governed == ThpOverride::default()
                 && !(process.is_replicated() || process.meter.is_counting)
                 && process.outstanding.is_none()
         };
@@ -71,9 +71,9 @@ impl Engine {
             let next = if governance::is_due(process) {
                 let size = process.governance.fault;
                 if governance::tell(process).fault != size {
-                    self.commands.push(Command::Tell(Notice::FaultSizeSet { process: id, size }));
+                    self.commands.push(Command::Emit(Notice::FaultSizeSet { process: id, size }));
                 }
-                routine(Request::Govern(process.governance))
+                routine(Request::OverrideThp(process.governance))
             } else if let Some(order) = replicas::order(process, &self.conditions) {
                 routine(Request::Replicate(order))
             } else if process.meter.is_counting && meter_due(&self.conditions, process).is_none() {
@@ -118,7 +118,7 @@ impl Engine {
                 None
             };
             if let Some(errand) = next {
-                self.commands.push(Command::Ask(id, errand.request.clone()));
+                self.commands.push(Command::Submit(id, errand.request.clone()));
                 process.outstanding = Some((errand, now));
             }
         }
@@ -176,7 +176,7 @@ fn meter_due(conditions: &Conditions, process: &Process) -> Option<Time> {
         _ if process.settings.mode == Mode::Ignore => false,
         Depth::Full => true,
         Depth::RandomShare => process.appraisal.is_running(conditions.now),
-        Depth::SurveyOnly => false,
+        Depth::ScanOnly => false,
     })
 }
 

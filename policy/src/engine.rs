@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::mem;
 
-use hugepaged_abi::{Governance, ProcessId};
+use hugepaged_types::{ProcessId, ThpOverride};
 
 use crate::guards::Conditions;
 use crate::job::Job;
@@ -127,7 +127,7 @@ impl Engine {
                     self.review_replicas();
                 }
             }
-            Event::Appraise(ids) => {
+            Event::EstimateBenefit(ids) => {
                 for id in ids {
                     self.processes.entry(id).and_modify(|process| process.appraisal.start(now));
                     self.attend(id);
@@ -140,7 +140,7 @@ impl Engine {
         let now = self.conditions.now;
         let is_due = |time: Option<Time>| time.is_some_and(|time| time <= now);
         if matches!(self.conditions.pause, Pause::Until(end) if end <= now) {
-            self.commands.push(Command::Tell(Notice::Resumed));
+            self.commands.push(Command::Emit(Notice::Resumed));
             self.handle(Event::Paused(Pause::No));
         }
         let mut ordered = Vec::new();
@@ -181,7 +181,7 @@ impl Engine {
             job.step(&mut self.conditions, &mut self.processes);
         }
         if job.progress.end.is_none() {
-            self.commands.push(Command::Tell(Notice::Job(job.progress.clone())));
+            self.commands.push(Command::Emit(Notice::Job(job.progress.clone())));
             return current;
         }
         // The last word must count what a cancelled batch had done by then.
@@ -192,7 +192,7 @@ impl Engine {
         }) {
             job.due = now + std::time::Duration::from_millis(100);
         } else {
-            self.commands.push(Command::Tell(Notice::Job(self.job.take()?.progress)));
+            self.commands.push(Command::Emit(Notice::Job(self.job.take()?.progress)));
             self.cancel(current?, |cause| cause == Some(Cause::Operator));
         }
         None
@@ -217,7 +217,7 @@ impl Engine {
     }
 
     fn govern(&mut self) {
-        if !self.conditions.host.can_govern {
+        if !self.conditions.host.can_override_thp {
             return;
         }
         let ledger = Ledger::tally(&self.processes, &self.conditions);
@@ -237,7 +237,7 @@ impl Engine {
             self.cancel(id, |_| true);
             self.processes
                 .entry(id)
-                .and_modify(|process| process.governance = Governance::default());
+                .and_modify(|process| process.governance = ThpOverride::default());
             self.attend(id);
             return self.forget_if_ignored(id);
         }

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{
+use hugepaged_types::{
     ActionResult, Bytes, DomainId, FaultSize, FrameReply, FrameRequest, GuestBlock, MemoryReading,
-    MoveResult, Node, ProcessId, Region, Rehomed, Reply, Request, StepResult, TablePlacement,
-    TablesMoved, Trades, VcpuNodes,
+    MigratedToNode, MoveResult, Node, ProcessId, Region, Reply, Request, StepResult,
+    TablePlacement, TablesMoved, Trades, VcpuNodes,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CompactionOrder, CompactionProgress, GuestRefusal, JobOrder, JobProgress, Pause,
+    CompactionProgress, CompactionRequest, GuestRefusal, JobProgress, JobRequest, Pause,
     ProcessSettings, ReplicaChange, ReplicaUpkeep, Settings,
 };
 
@@ -40,12 +40,12 @@ pub enum Event {
     Replied(ProcessId, Reply),
     FramesReplied(FrameReply),
     /// There is one job at a time. Each ends with a [`Notice::Job`] that says so.
-    StartJob(JobOrder),
+    StartJob(JobRequest),
     /// A job too, which ends with a [`Notice::Compaction`].
-    StartCompaction(CompactionOrder),
+    StartCompaction(CompactionRequest),
     CancelJob,
-    /// Somebody wants to know what these would gain or free. That takes [`crate::APPRAISAL_TIME`].
-    Appraise(Vec<ProcessId>),
+    /// Somebody wants to know what these would gain or free. That takes [`crate::BENEFIT_ESTIMATE_TIME`].
+    EstimateBenefit(Vec<ProcessId>),
     /// A guest says that its page tables are in these blocks, and no others.
     GuestTables(ProcessId, Vec<GuestBlock>),
     /// A guest asks where its vCPUs are, and wants these of those blocks on these nodes.
@@ -60,8 +60,8 @@ pub struct Host {
     pub can_promote: bool,
     /// Whether splitting a huge page frees its zero-filled base pages.
     pub splitting_frees: bool,
-    /// Whether [`Request::Govern`] works.
-    pub can_govern: bool,
+    /// Whether [`Request::OverrideThp`] works.
+    pub can_override_thp: bool,
     /// Whether blocks can be evacuated and held.
     pub can_reserve: bool,
     /// Whether [`Request::Move`] works.
@@ -78,7 +78,7 @@ pub struct Host {
     #[serde(default)]
     pub can_pool_tables: bool,
     #[serde(default)]
-    pub can_scrub: bool,
+    pub can_zero_free_pages: bool,
     #[serde(default)]
     pub can_replicate: bool,
     /// Clearing accessed bits makes pages look unused to reclaim.
@@ -89,12 +89,12 @@ pub struct Host {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Command {
     /// To be answered by [`Event::Replied`]. A process has at most one request outstanding.
-    Ask(ProcessId, Request),
+    Submit(ProcessId, Request),
     /// Cut the outstanding request short. It is still to be answered.
     Cancel(ProcessId),
     /// To be answered by [`Event::FramesReplied`]. At most one is outstanding.
-    AskFrames(FrameRequest),
-    Tell(Notice),
+    SubmitFrames(FrameRequest),
+    Emit(Notice),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -217,15 +217,15 @@ pub enum Notice {
     /// The answer to [`Event::GuestHomes`].
     VcpusLocated(ProcessId, VcpuNodes),
     /// Blocks of a guest's replicas were on the wrong node.
-    Rehomed {
+    MigratedToNode {
         process: ProcessId,
-        result: Rehomed,
+        result: MigratedToNode,
     },
     /// Since the last look at a guest.
     Traded(Trades),
     GuestRefused(ProcessId, GuestRefusal),
     /// Free memory that was not zero.
-    Scrubbed(Bytes),
+    FreePagesZeroed(Bytes),
     Evacuated(StepResult),
     Zeroing(Bytes),
     Job(JobProgress),

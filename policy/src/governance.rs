@@ -2,26 +2,26 @@
 
 use std::mem;
 
-use hugepaged_abi::{Bytes, FaultSize, Governance};
+use hugepaged_types::{Bytes, FaultSize, ThpOverride};
 
 use crate::guards::Conditions;
 use crate::ledger::Ledger;
 use crate::process::Process;
 use crate::{FaultChoice, Mode};
 
-/// Faults are counted against a budget only once a survey sees them, so `auto` stops this far before its end.
+/// Faults are counted against a budget only once a scan sees them, so `auto` stops this far before its end.
 const BUDGET_MARGIN: Bytes = Bytes::GIGABYTE;
 
-pub(crate) fn wanted(process: &Process, ledger: &Ledger, conditions: &Conditions) -> Governance {
-    if !(conditions.host.can_govern && conditions.is_acting())
+pub(crate) fn wanted(process: &Process, ledger: &Ledger, conditions: &Conditions) -> ThpOverride {
+    if !(conditions.host.can_override_thp && conditions.is_acting())
         || process.settings.mode != Mode::Manage
     {
-        return Governance::default();
+        return ThpOverride::default();
     }
     // The pool is most use to a process whose data must stay on base pages.
     let pools_tables = process.settings.pools_tables && conditions.host.can_pool_tables;
     if conditions.exclusion(process).is_some() {
-        return Governance { pools_tables, ..Governance::default() };
+        return ThpOverride { pools_tables, ..ThpOverride::default() };
     }
     let bloat = &conditions.settings.bloat;
     let is_recovering = conditions.headroom.wanted_back(&process.cgroups, bloat) > Bytes::ZERO;
@@ -35,18 +35,18 @@ pub(crate) fn wanted(process: &Process, ledger: &Ledger, conditions: &Conditions
     let is_limited = conditions.settings.promotion.fault == FaultChoice::Auto
         && matches!(fault, Some(FaultSize::Huge | FaultSize::Gigantic));
     let fault_limit = is_limited.then(|| process.added.fault_limit(&process.holdings()));
-    Governance { excludes_khugepaged, fault, pools_tables, fault_limit }
+    ThpOverride { excludes_khugepaged, fault, pools_tables, fault_limit }
 }
 
 /// Any granted fault may turn out to be all holes, so their limit follows the room under the cap.
-/// Each survey makes that room known anew, and the kernel's count is then read again.
+/// Each scan makes that room known anew, and the kernel's count is then read again.
 pub(crate) fn is_due(process: &Process) -> bool {
     process.governed != process.governance
         || (process.governed.fault_limit.is_some() && process.added.needs_fault_count)
 }
 
 /// Notes that the kernel is being told. Returns what it was told before.
-pub(crate) fn tell(process: &mut Process) -> Governance {
+pub(crate) fn tell(process: &mut Process) -> ThpOverride {
     let limit = process.added.fault_limit(&process.holdings());
     process.governance.fault_limit = process.governance.fault_limit.map(|_| limit);
     process.added.needs_fault_count = false;

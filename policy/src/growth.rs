@@ -6,7 +6,7 @@
 use std::mem;
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Footprint, Node, Region, Request, Survey, ZeroCount};
+use hugepaged_types::{Bytes, Footprint, Node, Region, Request, ScanResult, ZeroCount};
 
 use crate::Time;
 use crate::backoff::cool_down;
@@ -77,11 +77,11 @@ pub(crate) struct Growth {
 }
 
 impl Growth {
-    /// To be called before the survey is merged into `regions`.
-    pub fn note(&mut self, survey: &Survey, regions: &RegionTable, now: Time) {
+    /// To be called before the scan is merged into `regions`.
+    pub fn note(&mut self, scan: &ScanResult, regions: &RegionTable, now: Time) {
         let new: Vec<_> =
-            survey.regions.iter().filter(|sample| regions.find(sample.region).is_none()).collect();
-        let Footprint { running_on, memory_allowed, .. } = survey.footprint;
+            scan.regions.iter().filter(|sample| regions.find(sample.region).is_none()).collect();
+        let Footprint { running_on, memory_allowed, .. } = scan.footprint;
         let likeliest = running_on.nodes().find(|&node| memory_allowed.contains(node));
         let last =
             self.node.filter(|&node| memory_allowed.count() == 0 || memory_allowed.contains(node));
@@ -90,7 +90,7 @@ impl Growth {
             .or(likeliest)
             .or(memory_allowed.nodes().next());
         if !self.has_baseline {
-            return self.has_baseline = survey.span.end == Region::END;
+            return self.has_baseline = scan.span.end == Region::END;
         }
         let grown = Bytes::regions(new.len() as u64);
         self.lately.add(grown, now, REGION_TIME);
@@ -103,9 +103,9 @@ impl Growth {
             due: now + if sample.gigantic { GIGABYTE_TIME } else { REGION_TIME },
         }));
         for witness in mem::take(&mut self.witnesses) {
-            let found = survey.regions.binary_search_by_key(&witness.region, |s| s.region);
-            match found.map(|index| survey.regions[index]) {
-                Err(_) if survey.span.contains(witness.region) => {}
+            let found = scan.regions.binary_search_by_key(&witness.region, |s| s.region);
+            match found.map(|index| scan.regions[index]) {
+                Err(_) if scan.span.contains(witness.region) => {}
                 Ok(sample) if !sample.huge && sample.holes() <= MAX_HOLES => self.judge(true),
                 Ok(sample) if !sample.huge && now >= witness.due => self.judge(false),
                 _ => self.witnesses.push(witness),

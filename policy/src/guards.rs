@@ -1,6 +1,6 @@
 //! The guards that apply to a whole process, for every policy.
 
-use hugepaged_abi::{Bytes, NodeSet, Share};
+use hugepaged_types::{Bytes, NodeSet, Share};
 
 use crate::backoff::Backoff;
 use crate::headroom::{Allowance, Headroom};
@@ -184,10 +184,10 @@ impl Conditions {
 
     pub fn sampling_depth(&self, process: &Process) -> Depth {
         match self.inaction(process) {
-            _ if self.clearing_is_harmful(process) || self.pause != Pause::No => Depth::SurveyOnly,
+            _ if self.clearing_is_harmful(process) || self.pause != Pause::No => Depth::ScanOnly,
             None => Depth::Full,
             Some(State::Observed | State::PolicyOff) => Depth::RandomShare,
-            Some(_) => Depth::SurveyOnly,
+            Some(_) => Depth::ScanOnly,
         }
     }
 

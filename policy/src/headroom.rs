@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::iter;
 
-use hugepaged_abi::{Bytes, DomainId, MemoryReading, Share, Usage};
+use hugepaged_types::{Bytes, DomainId, MemoryReading, Share, Usage};
 
 use crate::{Bloat, Command, Notice, State};
 
@@ -80,7 +80,7 @@ impl Headroom {
             );
         }
         let vanished = earlier.into_iter().filter(|(_, domain)| domain.is_recovering());
-        commands.extend(vanished.map(|(id, _)| Command::Tell(Notice::RecoveryEnded(id))));
+        commands.extend(vanished.map(|(id, _)| Command::Emit(Notice::RecoveryEnded(id))));
         self.judge(bloat, commands);
     }
 
@@ -93,8 +93,8 @@ impl Headroom {
             domain.is_stalling =
                 domain.stalled.0 > bloat.psi_threshold.0 / if domain.is_stalling { 2 } else { 1 };
             match (was_recovering, domain.is_recovering()) {
-                (false, true) => commands.push(Command::Tell(Notice::RecoveryStarted(id))),
-                (true, false) => commands.push(Command::Tell(Notice::RecoveryEnded(id))),
+                (false, true) => commands.push(Command::Emit(Notice::RecoveryStarted(id))),
+                (true, false) => commands.push(Command::Emit(Notice::RecoveryEnded(id))),
                 _ => {}
             }
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Footprint, ProcessId, Region, Reply, Request};
+use hugepaged_types::{Bytes, Footprint, ProcessId, Region, Reply, Request};
 use serde::{Deserialize, Serialize};
 
 use crate::guards::Conditions;
@@ -13,7 +13,7 @@ use crate::process::{Process, Processes};
 use crate::promotion::{self, ROUND_LIMIT};
 use crate::recovery::{self, BATCH};
 use crate::regions::{Criteria, Record};
-use crate::sampling::SURVEY_LIMIT;
+use crate::sampling::SCAN_LIMIT;
 use crate::{Cause, Mode, Pause, State, Time};
 
 const RETRY: Duration = Duration::from_millis(100);
@@ -23,11 +23,12 @@ pub enum JobKind {
     Promote,
     Demote,
     /// Split only the huge pages that hold bloat.
-    Reclaim,
+    #[serde(rename = "Reclaim")]
+    SplitUnderused,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct JobOrder {
+pub struct JobRequest {
     pub kind: JobKind,
     pub processes: Vec<ProcessId>,
     /// The most to promote, to demote, or to free.
@@ -52,13 +53,13 @@ pub struct JobProgress {
 
 #[derive(Debug)]
 pub(crate) struct Job {
-    order: JobOrder,
+    order: JobRequest,
     pub progress: JobProgress,
     /// The position in `order.processes`, and in that process.
     index: usize,
     cursor: Region,
-    /// The job surveys for itself, so that it acts on how things are now.
-    surveyed_to: Region,
+    /// The job scans for itself, so that it acts on how things are now.
+    scanned_to: Region,
     /// Holes that a dry run would have filled in the current process.
     rehearsed: Bytes,
     has_asked_for_audit: bool,
@@ -66,7 +67,7 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub fn new(order: JobOrder, processes: &Processes, now: Time) -> Self {
+    pub fn new(order: JobRequest, processes: &Processes, now: Time) -> Self {
         let known = order.processes.iter().filter_map(|id| processes.get(id));
         let total = known.map(|process| process.footprint.anonymous).sum();
         Self {
@@ -74,7 +75,7 @@ impl Job {
             progress: JobProgress { total, ..JobProgress::default() },
             index: 0,
             cursor: Region::FIRST,
-            surveyed_to: Region::FIRST,
+            scanned_to: Region::FIRST,
             rehearsed: Bytes::ZERO,
             has_asked_for_audit: false,
             due: now,
@@ -90,7 +91,7 @@ impl Job {
     }
 
     fn remaining(&self) -> Bytes {
-        let done = if self.order.kind == JobKind::Reclaim {
+        let done = if self.order.kind == JobKind::SplitUnderused {
             self.progress.freed
         } else {
             self.progress.changed
@@ -108,7 +109,7 @@ impl Job {
         self.due = now + RETRY;
         self.order.dry_run |= conditions.settings.dry_run;
         let smallest_step =
-            if self.order.kind == JobKind::Reclaim { Bytes::PAGE } else { Bytes::REGION };
+            if self.order.kind == JobKind::SplitUnderused { Bytes::PAGE } else { Bytes::REGION };
         let Some(id) = self.current() else {
             self.progress.examined = self.progress.total;
             return self.progress.end = Some(Ok(()));
@@ -137,31 +138,30 @@ impl Job {
             // Its reply brings the next step.
         } else if self.cursor == Region::END || self.remaining() < smallest_step {
             self.next_process(now);
-        } else if self.cursor == self.surveyed_to {
-            process
-                .order(Request::Survey { from: self.cursor, limit: SURVEY_LIMIT }, Cause::Operator);
+        } else if self.cursor == self.scanned_to {
+            process.order(Request::Scan { from: self.cursor, limit: SCAN_LIMIT }, Cause::Operator);
         } else {
             self.due = now;
             match self.order.kind {
                 JobKind::Promote => self.promote(process, &mut ledger, conditions),
-                JobKind::Demote | JobKind::Reclaim => self.split(process, conditions),
+                JobKind::Demote | JobKind::SplitUnderused => self.split(process, conditions),
             }
         }
     }
 
     fn next_process(&mut self, now: Time) {
         self.index += 1;
-        (self.cursor, self.surveyed_to) = (Region::FIRST, Region::FIRST);
+        (self.cursor, self.scanned_to) = (Region::FIRST, Region::FIRST);
         self.rehearsed = Bytes::ZERO;
         self.has_asked_for_audit = false;
         self.due = now;
     }
 
-    /// The record at the cursor, or `None` at the end of the surveyed slice.
+    /// The record at the cursor, or `None` at the end of the scanned slice.
     fn peek(&mut self, process: &Process) -> Option<Record> {
         let next = process.regions.iter_from(self.cursor).next().map(|(_, record)| record.clone());
-        let next = next.filter(|record| record.region < self.surveyed_to);
-        self.cursor = next.as_ref().map_or(self.surveyed_to, |record| record.region);
+        let next = next.filter(|record| record.region < self.scanned_to);
+        self.cursor = next.as_ref().map_or(self.scanned_to, |record| record.region);
         next
     }
 
@@ -265,7 +265,7 @@ impl Job {
     pub fn take_reply(&mut self, reply: &Reply, process: &mut Process, conditions: &Conditions) {
         self.due = conditions.now;
         match reply {
-            Reply::Surveyed(survey) => self.surveyed_to = survey.span.end,
+            Reply::Scanned(scan) => self.scanned_to = scan.span.end,
             Reply::Promoted(results) | Reply::Demoted(results) => {
                 for result in results {
                     match result.outcome {

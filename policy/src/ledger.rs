@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_abi::Bytes;
+use hugepaged_types::Bytes;
 
 use crate::State;
 use crate::guards::Conditions;

@@ -40,14 +40,14 @@ mod state;
 mod tables;
 mod time;
 
-pub use appraisal::{APPRAISAL_TIME, Estimate};
+pub use appraisal::{BENEFIT_ESTIMATE_TIME, BenefitEstimate};
 pub use engine::Engine;
 pub use event::{Action, Cause, Command, Event, Host, Notice};
 pub use guests::{GuestRefusal, GuestReport};
-pub use job::{JobKind, JobOrder, JobProgress};
+pub use job::{JobKind, JobProgress, JobRequest};
 pub use locator::Contiguity;
 pub use overhead::{Overhead, OverheadSource};
-pub use physical::{Blocker, CompactionOrder, CompactionProgress};
+pub use physical::{Blocker, CompactionProgress, CompactionRequest};
 pub use replicas::{ReplicaChange, ReplicaReport, ReplicaState, ReplicaUpkeep, VcpuGroup};
 pub use report::{Heat, ProcessReport, RangeReport, RegionReport, Report};
 pub use settings::{

@@ -4,14 +4,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hugepaged_abi::{
+use hugepaged_types::{
     Block, Bytes, LayoutSlice, Node, Region, RegionLayout, Request, RunLengths, Span,
 };
 
 use crate::Time;
 use crate::physical::anchors::{Anchor, Offset};
 
-/// Regions in one request: reading them costs ten times what a survey does.
+/// Regions in one request: reading them costs ten times what a scan does.
 const SLICE_LIMIT: usize = 512;
 /// A pass waits for a change to settle, and for this many times as long as the last one took.
 const SETTLE: Duration = Duration::from_secs(2);

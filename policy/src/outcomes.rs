@@ -1,6 +1,6 @@
 //! Feeds the outcomes of actions into the records and the back-offs.
 
-use hugepaged_abi::{ActionResult, Bytes, Refusal};
+use hugepaged_types::{ActionResult, Bytes, Refusal};
 
 use crate::guards::Conditions;
 use crate::process::Process;
@@ -30,7 +30,7 @@ pub(crate) fn promoted(
         }
         if result.outcome == Err(Refusal::NoHugePageFree) || result.stalled() {
             if let Some(retry_in) = conditions.fragmentation.fail(now) {
-                commands.push(Command::Tell(Notice::Fragmented { retry_in }));
+                commands.push(Command::Emit(Notice::Fragmented { retry_in }));
             }
         } else if result.outcome.is_ok() {
             conditions.fragmentation.succeed(now);

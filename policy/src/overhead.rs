@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Measurement, ProbeSample, Region, Request, Share, WalkUnit};
+use hugepaged_types::{Bytes, Measurement, ProbeSample, Region, Request, Share, WalkUnit};
 
 use crate::Time;
 use crate::regions::RegionTable;

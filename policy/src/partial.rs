@@ -1,19 +1,19 @@
 //! Finds the huge pages that a process has partly released, and splits them. The kernel would keep
 //! each one allocated and charged whole until memory runs short.
 //!
-//! A survey cannot tell such a page from base pages, and a look at frames costs far more. So regions
+//! A scan cannot tell such a page from base pages, and a look at frames costs far more. So regions
 //! that have lost a huge page are looked at first, and other changed ones at a bounded cost.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter;
 use std::time::Duration;
 
-use hugepaged_abi::{ActionResult, Bytes, PartialPages, Refusal, Region, Request};
+use hugepaged_types::{ActionResult, Bytes, PartialPages, Refusal, Region, Request};
 
 use crate::Time;
 use crate::backoff::Backoff;
 use crate::regions::RegionTable;
-use crate::sampling::SURVEY_LIMIT;
+use crate::sampling::SCAN_LIMIT;
 
 /// Regions in one request.
 const BATCH: usize = 64;
@@ -95,7 +95,7 @@ impl PartialTracker {
     fn next_changed(&mut self, regions: &RegionTable) -> Vec<Region> {
         let mut batch = Vec::new();
         for (visited, (_, record)) in regions.iter_from(self.changed_cursor).enumerate() {
-            if batch.len() == BATCH || visited == SURVEY_LIMIT {
+            if batch.len() == BATCH || visited == SCAN_LIMIT {
                 self.changed_cursor = record.region;
                 return batch;
             }

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hugepaged_abi::{
-    Bytes, DomainId, Footprint, Governance, ProcessId, PromotionOrder, Region, Request, Site,
+use hugepaged_types::{
+    Bytes, Destination, DomainId, Footprint, ProcessId, PromotionRequest, Region, Request,
+    ThpOverride,
 };
 
 use crate::added_rss::{AddedLedger, Holdings};
@@ -64,8 +65,8 @@ pub(crate) struct Process {
     /// Ordered, and waiting for that one to end.
     pub queue: Vec<Errand>,
     /// What the kernel should be doing with it, and what it has last been told.
-    pub governance: Governance,
-    pub governed: Governance,
+    pub governance: ThpOverride,
+    pub governed: ThpOverride,
     /// Its overhead has reached `min_overhead`, and not fallen far below since.
     pub has_min_overhead: bool,
     pub last_turn: u64,
@@ -103,8 +104,8 @@ impl Process {
             appraisal: Appraisal::default(),
             outstanding: None,
             queue: Vec::new(),
-            governance: Governance::default(),
-            governed: Governance::default(),
+            governance: ThpOverride::default(),
+            governed: ThpOverride::default(),
             has_min_overhead: false,
             last_turn: 0,
             claims_since: None,
@@ -158,11 +159,11 @@ impl Process {
     }
 
     /// The region must be marked as chosen.
-    pub fn order_promotion(&mut self, mut order: PromotionOrder, cause: Cause) {
-        if let (Site::Anywhere, Some(block)) =
+    pub fn order_promotion(&mut self, mut order: PromotionRequest, cause: Cause) {
+        if let (Destination::Anywhere, Some(block)) =
             (order.site, self.locator.anchored_block(order.region))
         {
-            order.site = Site::Preferred(block);
+            order.site = Destination::Preferred(block);
         }
         match self.queue.last_mut() {
             Some(Errand { request: Request::Promote(orders), cause: same })

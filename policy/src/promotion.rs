@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, ProcessId, PromotionOrder, Site};
+use hugepaged_types::{Bytes, Destination, ProcessId, PromotionRequest};
 
 use crate::guards::Conditions;
 use crate::ledger::Ledger;
@@ -140,7 +140,7 @@ impl Promoter {
                 process.last_turn = self.turns;
                 let cause = Cause::Policy(policy.name());
                 if conditions.settings.dry_run {
-                    commands.push(Command::Tell(Notice::WouldPromote {
+                    commands.push(Command::Emit(Notice::WouldPromote {
                         process: id,
                         region: order.region,
                         cause,
@@ -165,19 +165,19 @@ impl Promoter {
 }
 
 /// Marks a region as chosen, if it passes the guards as they are now.
-pub(crate) fn choose(record: &mut Record, criteria: &Criteria) -> Option<PromotionOrder> {
+pub(crate) fn choose(record: &mut Record, criteria: &Criteria) -> Option<PromotionRequest> {
     record.chosen = record.classify(criteria) == State::Waiting;
-    record.chosen.then_some(PromotionOrder {
+    record.chosen.then_some(PromotionRequest {
         region: record.region,
         max_holes: record.holes(),
         may_reclaim: criteria.may_reclaim,
-        site: Site::Anywhere,
+        site: Destination::Anywhere,
     })
 }
 
 /// Takes one promotion from every budget.
 pub(crate) fn spend(
-    order: PromotionOrder,
+    order: PromotionRequest,
     process: &Process,
     ledger: &mut Ledger,
     conditions: &mut Conditions,

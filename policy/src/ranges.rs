@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Node, REGIONS_PER_GIGABYTE, Region, Span, Survey};
+use hugepaged_types::{Bytes, Node, REGIONS_PER_GIGABYTE, Region, ScanResult, Span};
 
 use crate::Time;
 use crate::backoff::cool_down;
@@ -17,7 +17,7 @@ pub(crate) struct Range {
     pub node: Option<Node>,
     /// Since when it has been one page.
     pub mapped_at: Option<Time>,
-    /// By [`unpromoted`], at the last survey.
+    /// By [`unpromoted`], at the last scan.
     pub unpromoted: Option<Bytes>,
     strikes: u8,
     rest_until: Time,
@@ -69,11 +69,11 @@ fn unpromoted(head: Region, regions: &RegionTable) -> Option<Bytes> {
 }
 
 impl Ranges {
-    /// To be called once the survey is merged into `regions`. A new range waits `lead` for an anchor.
-    pub fn merge(&mut self, survey: &Survey, regions: &RegionTable, lead: Duration, now: Time) {
-        let mut known = self.by_head.split_off(&survey.span.start);
-        self.by_head.append(&mut known.split_off(&survey.span.end));
-        let heads = survey.regions.iter().enumerate().filter(|(_, sample)| sample.heads_gigabyte);
+    /// To be called once the scan is merged into `regions`. A new range waits `lead` for an anchor.
+    pub fn merge(&mut self, scan: &ScanResult, regions: &RegionTable, lead: Duration, now: Time) {
+        let mut known = self.by_head.split_off(&scan.span.start);
+        self.by_head.append(&mut known.split_off(&scan.span.end));
+        let heads = scan.regions.iter().enumerate().filter(|(_, sample)| sample.heads_gigabyte);
         for (index, sample) in heads {
             let mut range = known.remove(&sample.region).unwrap_or_else(|| Range {
                 rest_until: now + lead,
@@ -82,7 +82,7 @@ impl Ranges {
             });
             range.set_mapped(sample.gigantic, now);
             let end = sample.region.plus(REGIONS_PER_GIGABYTE);
-            let mut others = survey.regions[index..].iter().take_while(|other| other.region < end);
+            let mut others = scan.regions[index..].iter().take_while(|other| other.region < end);
             range.node = sample.node.filter(|_| others.all(|other| other.node == sample.node));
             range.unpromoted = unpromoted(sample.region, regions);
             self.by_head.insert(sample.region, range);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::Bytes;
+use hugepaged_types::Bytes;
 
 use crate::Time;
 

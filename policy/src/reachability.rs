@@ -1,6 +1,6 @@
 //! The one definition of a process that is out of the daemon's reach.
 
-use hugepaged_abi::ProcessId;
+use hugepaged_types::ProcessId;
 
 use crate::Engine;
 

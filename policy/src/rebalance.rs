@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, ProcessId};
+use hugepaged_types::{Bytes, ProcessId};
 
 use crate::guards::Conditions;
 use crate::ledger::Ledger;

@@ -3,13 +3,13 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, ProcessId, Refusal, Region, Request, ZeroCount};
+use hugepaged_types::{Bytes, ProcessId, Refusal, Region, Request, ZeroCount};
 
 use crate::backoff::Backoff;
 use crate::guards::Conditions;
 use crate::process::{Process, Processes};
 use crate::regions::Record;
-use crate::sampling::SURVEY_LIMIT;
+use crate::sampling::SCAN_LIMIT;
 use crate::{Cause, Command, Notice, State, Time};
 
 /// Huge pages searched by one request.
@@ -49,7 +49,7 @@ impl Search {
         }
         let mut records = process.regions.iter_from(search.cursor).map(|(_, record)| record);
         let is_due = |it: &&Record| it.splittable && (search.is_full_lap || !it.inspected);
-        let due = records.by_ref().take(SURVEY_LIMIT).filter(is_due).take(BATCH);
+        let due = records.by_ref().take(SCAN_LIMIT).filter(is_due).take(BATCH);
         let batch: Vec<Region> = due.map(|record| record.region).collect();
         if !batch.is_empty() {
             return batch;
@@ -131,7 +131,7 @@ pub(crate) fn split_bloated(
         }
         process.search.cursor = count.region.next();
         let is_hot = process.regions.update_region(count.region, &criteria, |record| {
-            // A survey may have found it gone since the search was ordered.
+            // A scan may have found it gone since the search was ordered.
             record.inspected |= record.huge;
             record.is_hot() != Some(false)
         });
@@ -143,7 +143,7 @@ pub(crate) fn split_bloated(
         }
         wanted = wanted.saturating_sub(bytes);
         if conditions.settings.dry_run {
-            commands.push(Command::Tell(Notice::WouldFree {
+            commands.push(Command::Emit(Notice::WouldFree {
                 process: id,
                 region: count.region,
                 bytes,

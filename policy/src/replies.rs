@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Failure, FaultSize, ProcessId, Region, Reply, Request, Survey};
+use hugepaged_types::{Bytes, Failure, FaultSize, ProcessId, Region, Reply, Request, ScanResult};
 
 use crate::added_rss::AddedLedger;
 use crate::dispatch::sampling_context;
@@ -20,7 +20,7 @@ impl Engine {
         let now = self.conditions.now;
         match &errand.request {
             Request::Guest(order) => self.take_guest(id, *order, &reply),
-            Request::LocateVcpus | Request::Rehome(_) => self.take_block_homes(id, &reply),
+            Request::LocateVcpus | Request::MigrateToNode(_) => self.take_block_homes(id, &reply),
             Request::Replicate(order) => self.take_replicas(id, order, &reply),
             _ => self.take_pages_reply(id, &errand, &reply, now.since(asked_at)),
         }
@@ -33,20 +33,20 @@ impl Engine {
         let Some(process) = self.processes.get_mut(&id) else { return };
         let now = self.conditions.now;
         process.unreachable =
-            matches!(reply, Reply::Failed(_)) && !matches!(errand.request, Request::Govern(_));
-        if let Reply::Surveyed(survey) = reply {
-            process.footprint = survey.footprint;
-            process.meter.note_cpu_time(survey.footprint.cpu_time, now);
-            if self.conditions.host.can_govern {
-                process.growth.note(survey, &process.regions, now);
+            matches!(reply, Reply::Failed(_)) && !matches!(errand.request, Request::OverrideThp(_));
+        if let Reply::Scanned(scan) = reply {
+            process.footprint = scan.footprint;
+            process.meter.note_cpu_time(scan.footprint.cpu_time, now);
+            if self.conditions.host.can_override_thp {
+                process.growth.note(scan, &process.regions, now);
             }
             if self.conditions.host.can_migrate_tables || process.governed.pools_tables {
-                process.tables.get_or_insert_default().note(survey, now);
+                process.tables.get_or_insert_default().note(scan, now);
             } else {
                 process.tables = None;
             }
-            if survey.footprint.vcpus > 0 {
-                process.guest.get_or_insert_default().note(survey);
+            if scan.footprint.vcpus > 0 {
+                process.guest.get_or_insert_default().note(scan);
             }
         }
         match errand.cause {
@@ -60,11 +60,11 @@ impl Engine {
             Some(cause) => self.conclude(id, errand, cause, reply),
             None => self.observe(id, &errand.request, reply, took),
         }
-        if let Reply::Surveyed(survey) = reply {
-            self.note_for_cap(id, survey);
-            self.note_ranges(id, survey);
-            self.note_for_replicas(id, survey);
-            self.back_guest_tables(id, survey.span);
+        if let Reply::Scanned(scan) = reply {
+            self.note_for_cap(id, scan);
+            self.note_ranges(id, scan);
+            self.note_for_replicas(id, scan);
+            self.back_guest_tables(id, scan.span);
         }
 
         self.order_releases(id);
@@ -73,7 +73,7 @@ impl Engine {
         if process.is_managed() && process.regions.demand() > Bytes::ZERO {
             self.promoter.expect_work(now);
         }
-        // A survey may have found a reason to stop since an order was given.
+        // A scan may have found a reason to stop since an order was given.
         if self.conditions.inaction(process).is_some() {
             let building = process.is_building.then_some(Cause::Gigantic);
             self.cancel(id, |cause| {
@@ -83,17 +83,17 @@ impl Engine {
     }
 
     /// A write to one page of a lazily freed huge page would make all of it dirty, so ours are split.
-    fn note_for_cap(&mut self, id: ProcessId, survey: &Survey) {
+    fn note_for_cap(&mut self, id: ProcessId, scan: &ScanResult) {
         let Some(process) = self.processes.get_mut(&id) else { return };
-        if survey.span.end == Region::END {
+        if scan.span.end == Region::END {
             let (added, holdings) = process.added_mut();
-            added.surveyed(&holdings);
+            added.scanned(&holdings);
         }
         if !self.conditions.splits(process) {
             return;
         }
         let criteria = self.conditions.criteria(process);
-        for sample in survey.regions.iter().filter(|sample| sample.huge && sample.lazy_free > 0) {
+        for sample in scan.regions.iter().filter(|sample| sample.huge && sample.lazy_free > 0) {
             let regions = &process.regions;
             if regions.find(sample.region).is_some_and(|slot| regions.get(slot).is_promoted()) {
                 process.order_demotion(sample.region, Cause::Released, &criteria);
@@ -133,7 +133,7 @@ impl Engine {
                 let copied = Bytes::pages(result.tables + result.refusals.len() as u64);
                 conditions.table_rate.spend(copied, now);
                 keeper.moved(result, process.settings.width, now);
-                commands.push(Command::Tell(Notice::TablesMoved {
+                commands.push(Command::Emit(Notice::TablesMoved {
                     process: id,
                     result: result.clone(),
                     to_pool: matches!(request, Request::PoolTables(_)),
@@ -143,18 +143,18 @@ impl Engine {
         }
     }
 
-    fn note_ranges(&mut self, id: ProcessId, survey: &Survey) {
+    fn note_ranges(&mut self, id: ProcessId, scan: &ScanResult) {
         let Self { conditions, processes, physical, .. } = self;
         let Some(process) = processes.get_mut(&id) else { return };
         let lead = if conditions.coalesces(process) { LEAD } else { Duration::ZERO };
-        process.ranges.merge(survey, &process.regions, lead, conditions.now);
+        process.ranges.merge(scan, &process.regions, lead, conditions.now);
         if conditions.builds_gigantic() && process.ranges.waiting(conditions.now).next().is_some() {
             physical.hasten(conditions.now);
         }
         if !conditions.allows_gigantic() && conditions.is_acting() && conditions.may_demote(process)
         {
             let heads: Vec<_> =
-                process.ranges.mapped().filter(|&head| survey.span.contains(head)).collect();
+                process.ranges.mapped().filter(|&head| scan.span.contains(head)).collect();
             heads
                 .into_iter()
                 .for_each(|head| process.order(Request::Detach(head), Cause::Gigantic));
@@ -221,20 +221,20 @@ impl Engine {
         }
         match reply {
             // Another daemon may not have let go yet. The next reading of memory asks again.
-            Reply::Failed(_) if matches!(request, Request::Govern(_)) => {
+            Reply::Failed(_) if matches!(request, Request::OverrideThp(_)) => {
                 (process.governed, process.governance) = Default::default()
             }
-            Reply::Governed if matches!(request, Request::Govern(it) if it.pools_tables) => {
+            Reply::ThpOverridden if matches!(request, Request::OverrideThp(it) if it.pools_tables) => {
                 process.tables.iter_mut().for_each(|keeper| keeper.look_again())
             }
-            Reply::Governed => {}
+            Reply::ThpOverridden => {}
             Reply::FaultsGranted(count) => process.added.faults_counted(*count),
             Reply::Zeroes(counts) => {
                 let was_granted =
                     matches!(process.governed.fault, Some(FaultSize::Huge | FaultSize::Gigantic));
                 process.growth.audited(counts, was_granted, &self.conditions);
             }
-            Reply::Surveyed(survey) => sampler.surveyed(survey, took, regions, &context),
+            Reply::Scanned(scan) => sampler.scanned(scan, took, regions, &context),
             Reply::Cleared(cleared) => sampler.cleared(cleared.clone(), regions, &context),
             Reply::Read(samples) => sampler.read(samples, regions, &context),
             _ => sampler.failed(&context),
@@ -247,7 +247,7 @@ impl Engine {
         let Some(process) = processes.get_mut(&id) else { return };
         let mut tell = |action, results: &[_]| {
             commands.extend(results.iter().map(|&result| {
-                Command::Tell(Notice::Acted { process: id, action, cause, result })
+                Command::Emit(Notice::Acted { process: id, action, cause, result })
             }));
         };
         match reply {
@@ -265,7 +265,7 @@ impl Engine {
                 outcomes::split_partial(results, process, conditions);
             }
             Reply::Moved(results) => commands.extend(
-                results.iter().map(|&result| Command::Tell(Notice::Moved { process: id, result })),
+                results.iter().map(|&result| Command::Emit(Notice::Moved { process: id, result })),
             ),
             Reply::Placed(results) => tell(Action::Move, results),
             Reply::Attached(result) | Reply::Detached(result) => {
@@ -280,12 +280,8 @@ impl Engine {
             Reply::Zeroes(counts) if cause == Cause::Bloat => {
                 recovery::split_bloated(id, counts, process, conditions, commands)
             }
-            Reply::Surveyed(survey) => {
-                _ = process.regions.merge(
-                    survey.span,
-                    &survey.regions,
-                    &conditions.criteria(process),
-                )
+            Reply::Scanned(scan) => {
+                _ = process.regions.merge(scan.span, &scan.regions, &conditions.criteria(process))
             }
             _ => process.withdraw(errand, &conditions.criteria(process)),
         }

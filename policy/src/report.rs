@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_abi::{Bytes, DomainId, FaultSize, ProcessId, Region};
+use hugepaged_types::{Bytes, DomainId, FaultSize, ProcessId, Region};
 
 use crate::ledger::Ledger;
 use crate::physical::gigantic;
 use crate::policies::Policy;
 use crate::process::Process;
 use crate::{
-    Contiguity, Engine, Estimate, GuestReport, Host, Locality, Mode, Overhead, Pause,
+    BenefitEstimate, Contiguity, Engine, GuestReport, Host, Locality, Mode, Overhead, Pause,
     ReplicaReport, State, appraisal,
 };
 
@@ -33,7 +33,7 @@ pub struct ProcessReport {
     pub contiguity: Option<Contiguity>,
     /// Address space that has a place of its own in physical memory.
     pub anchored: Bytes,
-    pub estimate: Estimate,
+    pub estimate: BenefitEstimate,
     /// The page size that its faults have been given.
     pub fault: Option<FaultSize>,
     pub guest: Option<GuestReport>,

@@ -1,20 +1,20 @@
 //! When to look at a process, and whose accessed bits to clear.
 //!
 //! Reading page tables is nearly free, while each cleared bit costs the process a slow access. So a
-//! pass surveys everything, then opens a window on just the regions whose heat is in doubt, plus a
+//! pass scans everything, then opens a window on just the regions whose heat is in doubt, plus a
 //! small random share of the rest.
 
 use std::collections::VecDeque;
 use std::mem;
 use std::time::Duration;
 
-use hugepaged_abi::{Access, Region, RegionSample, Request, Survey};
+use hugepaged_types::{Access, Region, RegionSample, Request, ScanResult};
 
 use crate::regions::{Criteria, Record, RegionTable, TOP_BUCKET, bucket_of};
 use crate::{Sampling, Time};
 
-/// Regions in one survey, and in one window. These bound the work of a step.
-pub(crate) const SURVEY_LIMIT: usize = 4096;
+/// Regions in one scan, and in one window. These bound the work of a step.
+pub(crate) const SCAN_LIMIT: usize = 4096;
 const WINDOW_LIMIT: usize = 2048;
 /// A pass samples one in this many of the regions whose heat is known, and at least a few.
 const ROUTINE_SHARE: usize = 16;
@@ -29,16 +29,16 @@ const READS_PER_WINDOW: u32 = 5;
 const FAST_INTERVAL: Duration = Duration::from_millis(100);
 /// Past this age a process that keeps changing is looked at less eagerly.
 const YOUTH: Duration = Duration::from_secs(30);
-/// Rests last at least this many times as long as the pass's surveys took.
+/// Rests last at least this many times as long as the pass's scans took.
 const FAST_REST_FACTOR: u32 = 10;
 const STEADY_REST_FACTOR: u32 = 200;
-/// A survey that took longer was blocked, not busy.
-const MAX_SURVEY_COST: Duration = Duration::from_millis(100);
+/// A scan that took longer was blocked, not busy.
+const MAX_SCAN_COST: Duration = Duration::from_millis(100);
 
 /// How far accessed bits may be disturbed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Depth {
-    SurveyOnly,
+    ScanOnly,
     RandomShare,
     Full,
 }
@@ -56,7 +56,7 @@ pub(crate) struct Context<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
     Resting,
-    Survey,
+    ScanResult,
     Clear,
     Read { opened: Time },
 }
@@ -83,7 +83,7 @@ pub(crate) struct Sampler {
     /// Passes for which every huge page is sampled, since one was found unused.
     alert_passes: u8,
     rested_at: Time,
-    /// What the surveys of this pass have taken, or those of the last while resting.
+    /// What the scans of this pass have taken, or those of the last while resting.
     cost: Duration,
     born: Time,
     random: fastrand::Rng,
@@ -136,19 +136,19 @@ impl Sampler {
 
     /// To be called when due.
     pub fn request(&mut self, context: &Context<'_>) -> Request {
-        if self.phase == Phase::Clear && context.depth == Depth::SurveyOnly {
+        if self.phase == Phase::Clear && context.depth == Depth::ScanOnly {
             self.window.clear();
             self.still_open.clear();
             self.cursor = Region::FIRST;
-            self.phase = Phase::Survey;
+            self.phase = Phase::ScanResult;
         }
         if self.phase == Phase::Resting {
             self.cost = Duration::ZERO;
         }
         match self.phase {
-            Phase::Resting | Phase::Survey => {
-                self.phase = Phase::Survey;
-                Request::Survey { from: self.cursor, limit: SURVEY_LIMIT }
+            Phase::Resting | Phase::ScanResult => {
+                self.phase = Phase::ScanResult;
+                Request::Scan { from: self.cursor, limit: SCAN_LIMIT }
             }
             Phase::Clear if context.no_split => Request::ClearAccessedNoSplit(self.window.clone()),
             Phase::Clear => Request::ClearAccessed(self.window.clone()),
@@ -156,17 +156,17 @@ impl Sampler {
         }
     }
 
-    pub fn surveyed(
+    pub fn scanned(
         &mut self,
-        survey: &Survey,
+        scan: &ScanResult,
         took: Duration,
         regions: &mut RegionTable,
         context: &Context<'_>,
     ) {
-        self.cost += took.min(MAX_SURVEY_COST);
-        self.changed |= regions.merge(survey.span, &survey.regions, &context.criteria);
-        self.cursor = survey.span.end;
-        for sample in &survey.regions {
+        self.cost += took.min(MAX_SCAN_COST);
+        self.changed |= regions.merge(scan.span, &scan.regions, &context.criteria);
+        self.cursor = scan.span.end;
+        for sample in &scan.regions {
             let Some(slot) = regions.find(sample.region) else { continue };
             if sample.access == Access::Touched(0) {
                 let now = context.criteria.now;
@@ -192,7 +192,7 @@ impl Sampler {
         total: usize,
         context: &Context<'_>,
     ) -> bool {
-        if context.depth == Depth::SurveyOnly || !record.is_worth_sampling(&context.criteria) {
+        if context.depth == Depth::ScanOnly || !record.is_worth_sampling(&context.criteria) {
             return false;
         }
         let Sampling { window, hot_pages, .. } = *context.settings;
@@ -303,7 +303,7 @@ impl Sampler {
             self.phase = Phase::Read { opened: open.opened };
             self.due = now.max(open.next_read);
         } else if self.cursor != Region::END {
-            self.phase = Phase::Survey;
+            self.phase = Phase::ScanResult;
         } else {
             let fast = self.fast_interval(context);
             let steady = context.steady_interval.max(fast).max(self.cost * STEADY_REST_FACTOR);
@@ -324,7 +324,7 @@ impl Sampler {
             Depth::Full if is_young => FAST_INTERVAL,
             Depth::Full => FAST_INTERVAL * 5,
             Depth::RandomShare => context.steady_interval / 2,
-            Depth::SurveyOnly => context.steady_interval / 8,
+            Depth::ScanOnly => context.steady_interval / 8,
         };
         floor.max(self.cost * FAST_REST_FACTOR)
     }

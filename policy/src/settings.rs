@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Share};
+use hugepaged_types::{Bytes, Share};
 use serde::{Deserialize, Serialize};
 
 use crate::Time;

@@ -1,6 +1,6 @@
 //! The one vocabulary for why memory is, or is not, on huge pages.
 
-use hugepaged_abi::Barrier;
+use hugepaged_types::VmaExclusion;
 
 use crate::named_states::named_states;
 
@@ -59,14 +59,14 @@ impl State {
     pub(crate) const COUNT: usize = Self::ALL.len();
 }
 
-impl From<Barrier> for State {
-    fn from(barrier: Barrier) -> Self {
-        match barrier {
-            Barrier::NoHugePage => Self::NoHugePage,
-            Barrier::Stack => Self::Stack,
-            Barrier::Userfaultfd => Self::Userfaultfd,
-            Barrier::ReadOnly => Self::ReadOnly,
-            Barrier::NotAdvised => Self::NotAdvised,
+impl From<VmaExclusion> for State {
+    fn from(exclusion: VmaExclusion) -> Self {
+        match exclusion {
+            VmaExclusion::NoHugePage => Self::NoHugePage,
+            VmaExclusion::Stack => Self::Stack,
+            VmaExclusion::Userfaultfd => Self::Userfaultfd,
+            VmaExclusion::ReadOnly => Self::ReadOnly,
+            VmaExclusion::NotAdvised => Self::NotAdvised,
         }
     }
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::time::Duration;
 
-use hugepaged_abi::{
-    Level, Node, NodeSet, Region, Request, Survey, Table, TableCensus, TableCursor, TableMove,
+use hugepaged_types::{
+    Level, Node, NodeSet, Region, Request, ScanResult, Table, TableCensus, TableCursor, TableMove,
     TablesMoved,
 };
 
@@ -106,7 +106,7 @@ pub(crate) struct TableKeeper {
     pub locality: Option<Locality>,
     /// Where its tables belong, and so want a pool.
     pub pool_nodes: NodeSet,
-    /// By the survey pass under way, by the last one, and as the last sweep began.
+    /// By the scan pass under way, by the last one, and as the last sweep began.
     gathering: Whereabouts,
     latest: Option<Whereabouts>,
     swept: Whereabouts,
@@ -121,18 +121,18 @@ pub(crate) struct TableKeeper {
 }
 
 impl TableKeeper {
-    pub fn note(&mut self, survey: &Survey, now: Time) {
-        if survey.span.start == Region::FIRST {
+    pub fn note(&mut self, scan: &ScanResult, now: Time) {
+        if scan.span.start == Region::FIRST {
             self.gathering = Whereabouts::default();
         }
-        for node in survey.regions.iter().filter_map(|sample| sample.node) {
+        for node in scan.regions.iter().filter_map(|sample| sample.node) {
             *self.gathering.regions.entry(node).or_default() += 1;
         }
-        if survey.span.end == Region::END {
+        if scan.span.end == Region::END {
             let mut latest = mem::take(&mut self.gathering);
-            latest.memory_allowed = survey.footprint.memory_allowed;
+            latest.memory_allowed = scan.footprint.memory_allowed;
             latest.ran_on = self.latest.take().map(|last| last.ran_on).unwrap_or_default();
-            latest.ran_on.extend(survey.footprint.running_on.nodes().map(|node| (node, now)));
+            latest.ran_on.extend(scan.footprint.running_on.nodes().map(|node| (node, now)));
             latest.ran_on.retain(|_, last_seen| now.since(*last_seen) < THREAD_MEMORY);
             self.latest = Some(latest);
         }

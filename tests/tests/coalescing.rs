@@ -1,10 +1,10 @@
 //! Coalescing on the patched kernel, judged by `pagemap`. These fill a small guest:
 //! `tests/vm/suites` has the command.
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::{self, vmstat};
 use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, give_it_time};
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 use procfs::{Current, Meminfo};
 
 /// With no huge page, only coalescing can make a run.

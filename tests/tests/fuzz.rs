@@ -41,7 +41,7 @@ fn a_recording_is_refused_or_replayed() {
     let mut sim = Sim::recorded("defaults.mode = 'manage'\nbloat.psi_threshold = '1%'");
     sim.spawn([SimRegion::HOT, SimRegion::bloated(3), SimRegion::COLD]);
     sim.run(2.0);
-    sim.kernel.host_stall = hugepaged_abi::Share::percent(50);
+    sim.kernel.host_stall = hugepaged_types::Share::percent(50);
     sim.run(1.0);
     let real = sim.tape.unwrap().file();
     let mut replayed = 0;

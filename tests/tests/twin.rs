@@ -3,10 +3,10 @@
 use std::thread;
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Share};
 use hugepaged_tests::harness::twin::{self, Allocator, Phase, Twin};
 use hugepaged_tests::harness::{Launch, eventually, skip};
 use hugepaged_tests::needs_real_kernel;
+use hugepaged_types::{Bytes, Share};
 
 const SIZE: Bytes = Bytes::mib(128);
 /// What the daemon promises, and not a guess at its speed.

@@ -1,8 +1,8 @@
 //! What the kernel and the CPU allow, by the daemon's own probes.
 
-use hugepaged_abi::{SamplerChoice, WalkUnit};
 use hugepaged_config::{Config, Word};
 use hugepaged_kernel::{Backend, host};
+use hugepaged_types::{SamplerChoice, WalkUnit};
 use nix::unistd::Uid;
 
 use super::Level::{Note, Problem, Warning};
@@ -141,7 +141,7 @@ fn check_shim(root: &Root<'_>, backend: &Backend, config: &Config, findings: &mu
             format!("the kernel is patched, but {choice}, which selects the stock backend"),
             UNSET_SAMPLER,
         );
-    } else if !backend.can_govern() {
+    } else if !backend.can_override_thp() {
         findings.add(
             if is_wanted { Warning } else { Note },
             "shim",

@@ -1,9 +1,9 @@
 //! Settings that work against us.
 
-use hugepaged_abi::Bytes;
 use hugepaged_config::{Config, SERVICE_CONFIG, Source};
 use hugepaged_kernel::host::ThpMode;
 use hugepaged_policy::Mode;
+use hugepaged_types::Bytes;
 
 use super::Level::{Note, Problem, Warning};
 use super::{Findings, Root};

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use hugepaged_abi::VirtAddr;
 use hugepaged_api::{Action, Log};
+use hugepaged_types::VirtAddr;
 
 use super::{or_dash, size, table};
 

@@ -8,7 +8,7 @@ mod report;
 mod status;
 
 use comfy_table::{CellAlignment, Table, presets};
-use hugepaged_abi::Bytes;
+use hugepaged_types::Bytes;
 
 pub use log::{log, utc};
 pub use physical::{bar, blockers, physical_memory};

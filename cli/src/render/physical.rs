@@ -1,7 +1,7 @@
 //! `physical`, and what `compact` could not empty.
 
-use hugepaged_abi::Bytes;
 use hugepaged_api::{Compaction, Gigabyte, PhysicalMemory};
+use hugepaged_types::Bytes;
 
 use super::{or_dash, size, table};
 

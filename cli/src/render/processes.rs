@@ -2,10 +2,10 @@
 
 use std::cmp::Reverse;
 
-use hugepaged_abi::VirtAddr;
 use hugepaged_api::{
     Contiguity, Explanation, Overhead, PageTables, Process, ProcessList, RegionRun, Replicas,
 };
+use hugepaged_types::VirtAddr;
 
 use super::guests::guest_table;
 use super::{or_dash, size, table};

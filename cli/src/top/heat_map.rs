@@ -1,7 +1,7 @@
 //! An address space as a sequence of cells. Empty stretches take no room.
 
-use hugepaged_abi::{Bytes, PAGES_PER_REGION};
 use hugepaged_api::RegionRun;
+use hugepaged_types::{Bytes, PAGES_PER_REGION};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

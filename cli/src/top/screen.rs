@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
-use hugepaged_abi::Bytes;
 use hugepaged_api::{Explanation, PhysicalMemory};
+use hugepaged_types::Bytes;
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::path::Path;
 
-use hugepaged_abi::Bytes;
 use hugepaged_policy::Mode;
+use hugepaged_types::Bytes;
 use toml::de::{DeString, DeTable, DeValue};
 use toml::{Spanned, Value};
 

@@ -17,8 +17,8 @@ mod values;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use hugepaged_abi::{CounterChoice, Options, PerfEvent, SamplerChoice, WalkEvents, WalkUnit};
 use hugepaged_policy::{GroupSource, Mode, ProcessSettings, Settings};
+use hugepaged_types::{CounterChoice, Options, PerfEvent, SamplerChoice, WalkEvents, WalkUnit};
 
 pub use check::{Checked, check};
 pub use containers::{CONTAINER_LOGS, Container, PodNames, Qos};

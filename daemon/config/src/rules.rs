@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use hugepaged_abi::{Bytes, Share};
 use hugepaged_policy::{AddedRss, Mode, ProcessSettings, RuleBudget, Width};
+use hugepaged_types::{Bytes, Share};
 use serde::{Deserialize, Serialize};
 
 use crate::pattern::{fits, is_literal, occurs_in};

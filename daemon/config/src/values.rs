@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, PerfEvent, SamplerChoice, Share, WalkUnit};
 use hugepaged_policy::{AddedRss, FaultChoice, GroupSource, Mode, PolicyChoice, Selection, Width};
+use hugepaged_types::{Bytes, PerfEvent, SamplerChoice, Share, WalkUnit};
 use toml::Value;
 
 use crate::Qos;

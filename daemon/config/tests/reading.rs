@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use hugepaged_abi::{Bytes, Share};
 use hugepaged_config::{Config, Error, Source};
 use hugepaged_policy::{Mode, PolicyChoice};
+use hugepaged_types::{Bytes, Share};
 use proptest::prelude::*;
 
 const EVERY_PUBLIC_KEY: &str = r#"

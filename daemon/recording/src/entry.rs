@@ -1,12 +1,14 @@
 //! What a recording holds. Fields are stored by position and variants by name, so a new field goes
 //! last, with `#[serde(default)]`, and no variant is renamed.
 
-use hugepaged_abi::{
+use hugepaged_config::{Facts, Scope};
+use hugepaged_policy::{
+    Action, Command, CompactionRequest, Event, Host, JobRequest, Notice, Pause,
+};
+use hugepaged_types::{
     Bytes, DomainId, FrameReply, FrameRequest, GuestBlock, MemoryReading, Node, PAGES_PER_REGION,
     ProcessId, Region, RegionSample, Reply, Request, Span, VcpuNodes,
 };
-use hugepaged_config::{Facts, Scope};
-use hugepaged_policy::{Action, Command, CompactionOrder, Event, Host, JobOrder, Notice, Pause};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,8 +95,8 @@ pub enum Entry {
     Gone(ProcessId),
     Replied(ProcessId, Reply),
     FramesReplied(FrameReply),
-    StartJob(JobOrder),
-    StartCompaction(CompactionOrder),
+    StartJob(JobRequest),
+    StartCompaction(CompactionRequest),
     CancelJob,
     Appraise(Vec<ProcessId>),
     GuestTables(ProcessId, Vec<GuestBlock>),
@@ -123,7 +125,7 @@ impl Entry {
             Event::StartJob(order) => Self::StartJob(order),
             Event::StartCompaction(order) => Self::StartCompaction(order),
             Event::CancelJob => Self::CancelJob,
-            Event::Appraise(ids) => Self::Appraise(ids),
+            Event::EstimateBenefit(ids) => Self::Appraise(ids),
             Event::GuestTables(id, blocks) => Self::GuestTables(id, blocks),
             Event::GuestHomes(id, homes) => Self::GuestHomes(id, homes),
             Event::VcpuNodes(nodes) => Self::VcpuNodes(nodes),
@@ -132,9 +134,9 @@ impl Entry {
 
     pub fn of_command(command: &Command) -> Option<Self> {
         match command {
-            Command::Ask(id, request) => Some(Self::Asked(*id, request.clone())),
-            Command::AskFrames(request) => Some(Self::AskedFrames(request.clone())),
-            Command::Tell(notice) => Decision::of(notice).map(Self::Decided),
+            Command::Submit(id, request) => Some(Self::Asked(*id, request.clone())),
+            Command::SubmitFrames(request) => Some(Self::AskedFrames(request.clone())),
+            Command::Emit(notice) => Decision::of(notice).map(Self::Decided),
             Command::Cancel(_) => None,
         }
     }
@@ -153,20 +155,17 @@ impl Entry {
                     .all(|sample| span.contains(sample.region) && fits(sample.mapped()))
         };
         match self {
-            Self::Replied(_, Reply::Surveyed(survey)) => {
-                let footprint = survey.footprint;
+            Self::Replied(_, Reply::Scanned(scan)) => {
+                let footprint = scan.footprint;
                 let sizes = [
                     footprint.anonymous,
                     footprint.file,
                     footprint.shared_memory,
                     footprint.hugetlb,
                 ];
-                (survey.span.start..=Region::END).contains(&survey.span.end)
-                    && lie_in(&survey.regions, survey.span)
-                    && survey
-                        .guest_ram
-                        .iter()
-                        .all(|ram| (ram.start..=Region::END).contains(&ram.end))
+                (scan.span.start..=Region::END).contains(&scan.span.end)
+                    && lie_in(&scan.regions, scan.span)
+                    && scan.guest_ram.iter().all(|ram| (ram.start..=Region::END).contains(&ram.end))
                     && sizes.iter().all(|&size| size < Bytes::regions(Region::END.0))
             }
             Self::Replied(_, Reply::Read(samples)) => {

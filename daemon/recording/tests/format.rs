@@ -3,10 +3,10 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::*;
 use hugepaged_config::{Facts, PodNames, Scope};
-use hugepaged_policy::{Action, CompactionOrder, Host, JobKind, JobOrder, Pause, Time};
+use hugepaged_policy::{Action, CompactionRequest, Host, JobKind, JobRequest, Pause, Time};
 use hugepaged_recording::{Decision, Ending, Entry, Error, Header, Reader, Sighting};
+use hugepaged_types::*;
 
 const FILE: &[u8] = include_bytes!("version-1.rec");
 const ID: ProcessId = ProcessId { generation: 3, pid: 4242 };
@@ -15,17 +15,18 @@ const SPAN: Span = Span { start: Region(70), end: Region(80) };
 const TOOK: Duration = Duration::from_micros(1500);
 
 fn requests() -> Vec<Request> {
-    let sites = [Site::Anywhere, Site::Held(Block(5)), Site::Preferred(Block(6))];
+    let sites =
+        [Destination::Anywhere, Destination::Held(Block(5)), Destination::Preferred(Block(6))];
     let faults = [FaultSize::Base, FaultSize::Huge, FaultSize::Gigantic];
     let levels = [Level::Deposit, Level::Pte, Level::Pmd, Level::Pud];
     let mut all = vec![
-        Request::Survey { from: REGION, limit: 9 },
+        Request::Scan { from: REGION, limit: 9 },
         Request::ClearAccessed(vec![REGION]),
         Request::ReadAccessed(vec![REGION]),
         Request::MeasureOverhead { regions: vec![REGION], window: TOOK, no_split: false },
         Request::Promote(
             sites
-                .map(|site| PromotionOrder {
+                .map(|site| PromotionRequest {
                     region: REGION,
                     max_holes: 2,
                     may_reclaim: true,
@@ -39,14 +40,14 @@ fn requests() -> Vec<Request> {
         Request::Attach(REGION),
         Request::Detach(REGION),
         Request::Locate { from: REGION, limit: 8 },
-        Request::Move(MoveOrder { regions: vec![(REGION, Block(8))], displaces_own: true }),
+        Request::Move(MoveRequest { regions: vec![(REGION, Block(8))], displaces_own: true }),
         Request::CountTables(TableCursor(9)),
         Request::MigrateTables(
             levels.map(|level| TableMove { address: VirtAddr(4096), level, to: Node(1) }).into(),
         ),
     ];
     all.extend(faults.map(|fault| {
-        Request::Govern(Governance {
+        Request::OverrideThp(ThpOverride {
             excludes_khugepaged: true,
             fault: Some(fault),
             pools_tables: false,
@@ -62,7 +63,7 @@ fn replies() -> Vec<Reply> {
         merged: true,
         swapped: 2,
         edges: 3,
-        barrier: Some(Barrier::Stack),
+        exclusion: Some(VmaExclusion::Stack),
         node: Some(Node(4)),
         heads_gigabyte: true,
         ..RegionSample::private(REGION, 500, access)
@@ -114,7 +115,7 @@ fn replies() -> Vec<Reply> {
         is_pooled: false,
     };
     vec![
-        Reply::Surveyed(Survey {
+        Reply::Scanned(ScanResult {
             span: SPAN,
             regions: vec![sample(Access::NotRead)],
             footprint,
@@ -141,7 +142,7 @@ fn replies() -> Vec<Reply> {
         Reply::Moved(vec![moved]),
         Reply::Tables(TableCensus { tables: vec![table], next: Some(TableCursor(6)) }),
         Reply::TablesMoved(TablesMoved { tables: 7, refusals: vec![Refusal::Pinned] }),
-        Reply::Governed,
+        Reply::ThpOverridden,
         Reply::Failed(Failure::Denied),
         Reply::Failed(Failure::Gone),
     ]
@@ -156,9 +157,9 @@ fn frames() -> Vec<Entry> {
         held: Bytes(5),
         clean: Bytes(6),
         is_mapped: true,
-        spoilt: [7; 8],
+        unmovable_blocks: [7; 8],
     };
-    let zones = vec![Zone { node: Node(1), blocks: Block(2)..Block(3) }];
+    let zones = vec![NodeRange { node: Node(1), blocks: Block(2)..Block(3) }];
     let step = EvacuationStep {
         source: GigabyteId(1),
         blocks: 2..3,
@@ -172,7 +173,7 @@ fn frames() -> Vec<Entry> {
         FrameRequest::Evacuate(step),
         FrameRequest::Zero { gigabyte: GigabyteId(1), blocks: 2 },
         FrameRequest::Release(GigabyteId(1)),
-        FrameRequest::Stock { node: Node(1), blocks: 2, zero: 3 },
+        FrameRequest::ReserveBlocks { node: Node(1), blocks: 2, zero: 3 },
     ];
     let replies = [
         FrameReply::Counted(Census { gigabytes: vec![gigabyte], zones }),
@@ -182,7 +183,7 @@ fn frames() -> Vec<Entry> {
             held: 3,
             obstacle: None,
         }),
-        FrameReply::Holds(Holding { held: 2, zeroed: 1 }),
+        FrameReply::Reserved(ReservedBlocks { held: 2, zeroed: 1 }),
         FrameReply::Failed(Failure::Other("why".into())),
     ];
     requests.map(Entry::AskedFrames).into_iter().chain(replies.map(Entry::FramesReplied)).collect()
@@ -209,7 +210,7 @@ fn every_entry() -> Vec<Entry> {
         Entry::Tick,
         Entry::Host(Host {
             can_promote: true,
-            can_govern: true,
+            can_override_thp: true,
             can_move: true,
             thp_never: true,
             ..Host::default()
@@ -226,7 +227,7 @@ fn every_entry() -> Vec<Entry> {
         ),
         Entry::Resized(ID),
         Entry::Gone(ID),
-        Entry::StartCompaction(CompactionOrder {
+        Entry::StartCompaction(CompactionRequest {
             gigabytes: Some(2),
             node: Some(Node(1)),
             drop_cache: true,
@@ -236,8 +237,8 @@ fn every_entry() -> Vec<Entry> {
         Entry::Appraise(vec![ID]),
     ];
     all.extend([Pause::No, Pause::Until(Time(TOOK)), Pause::UntilResumed].map(Entry::Paused));
-    all.extend([JobKind::Promote, JobKind::Demote, JobKind::Reclaim].map(|kind| {
-        Entry::StartJob(JobOrder { kind, processes: vec![ID], max: Bytes(1), dry_run: true })
+    all.extend([JobKind::Promote, JobKind::Demote, JobKind::SplitUnderused].map(|kind| {
+        Entry::StartJob(JobRequest { kind, processes: vec![ID], max: Bytes(1), dry_run: true })
     }));
     all.extend(
         [Action::Promote, Action::Demote, Action::Move, Action::Attach, Action::Detach].map(

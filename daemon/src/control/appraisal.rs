@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use hugepaged_api::Method;
-use hugepaged_policy::{APPRAISAL_TIME, Event, Mode};
+use hugepaged_policy::{BENEFIT_ESTIMATE_TIME, Event, Mode};
 
 use super::{Call, Caller, Responder};
 use crate::daemon::{Daemon, Message};
@@ -19,12 +19,12 @@ impl Daemon {
         let mut largest: Vec<_> =
             members.map(|(id, member)| (Reverse(member.resident), id)).collect();
         largest.sort_unstable();
-        self.step(Event::Appraise(
+        self.step(Event::EstimateBenefit(
             largest.into_iter().take(MAX_PROCESSES).map(|(_, id)| id).collect(),
         ));
         let mailbox = self.mailbox.clone();
         tokio::spawn(async move {
-            tokio::time::sleep(APPRAISAL_TIME + MARGIN).await;
+            tokio::time::sleep(BENEFIT_ESTIMATE_TIME + MARGIN).await;
             let _ = mailbox.send(Message::Called(Call {
                 caller,
                 method: Method::ListProcesses {},

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::{Bytes, Node, ProcessId};
 use hugepaged_api::{Compact, Compaction, Error, Job, Progress};
 use hugepaged_policy::{
-    CompactionOrder, CompactionProgress, Event, JobKind, JobOrder, JobProgress, Mode, Pause,
+    CompactionProgress, CompactionRequest, Event, JobKind, JobProgress, JobRequest, Mode, Pause,
 };
+use hugepaged_types::{Bytes, Node, ProcessId};
 use serde::Serialize;
 
 use super::{Caller, Responder};
@@ -42,7 +42,7 @@ impl Daemon {
         };
         self.job = Some(RunningJob::new(processes.clone(), dry_run, responder));
         self.focus_watchers();
-        self.step(Event::StartJob(JobOrder {
+        self.step(Event::StartJob(JobRequest {
             kind,
             processes,
             max: job.max_bytes.map_or(Bytes::UNLIMITED, Bytes),
@@ -60,14 +60,14 @@ impl Daemon {
         let members = self.find(caller, &job.subject)?.into_iter();
         let processes: Vec<_> =
             members.filter(|(_, member)| member.mode() != Mode::Ignore).map(|(id, _)| id).collect();
-        let needs_kernel = !dry_run || kind == JobKind::Reclaim;
+        let needs_kernel = !dry_run || kind == JobKind::SplitUnderused;
         let message = if processes.is_empty() {
             "the config says to ignore it"
         } else if let Some(obstacle) = self.obstacle_to_jobs() {
             obstacle
         } else if needs_kernel && !self.backend.can_promote() {
             "the daemon is not able to change pages; see hugepagectl status"
-        } else if kind == JobKind::Reclaim && !self.backend.splitting_frees() {
+        } else if kind == JobKind::SplitUnderused && !self.backend.splitting_frees() {
             "this kernel splits huge pages without freeing their zero pages; that takes Linux 6.12"
         } else {
             return Ok(processes);
@@ -91,7 +91,7 @@ impl Daemon {
             return responder.fail(message);
         }
         self.job = Some(RunningJob::new(Vec::new(), dry_run, responder));
-        self.step(Event::StartCompaction(CompactionOrder {
+        self.step(Event::StartCompaction(CompactionRequest {
             gigabytes: compact.gigabytes,
             node: compact.node.map(Node),
             drop_cache: compact.drop_cache == Some(true),

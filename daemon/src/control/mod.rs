@@ -110,7 +110,9 @@ impl Daemon {
             Method::Pause { seconds } => self.pause(seconds, responder),
             Method::Promote(job) => self.start_job(caller, JobKind::Promote, &job, responder),
             Method::Demote(job) => self.start_job(caller, JobKind::Demote, &job, responder),
-            Method::Reclaim(job) => self.start_job(caller, JobKind::Reclaim, &job, responder),
+            Method::Reclaim(job) => {
+                self.start_job(caller, JobKind::SplitUnderused, &job, responder)
+            }
             Method::Compact(compact) => self.start_compaction(&compact, responder),
             Method::Resume {} => self.resume(responder),
         }

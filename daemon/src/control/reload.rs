@@ -105,7 +105,7 @@ impl Daemon {
         let (settings, backend) = (&config.settings, &self.backend);
         let needs = [
             (
-                settings.promotion.fault != FaultChoice::Auto && !backend.can_govern(),
+                settings.promotion.fault != FaultChoice::Auto && !backend.can_override_thp(),
                 "promotion.fault without the patched kernel",
             ),
             (
@@ -137,7 +137,7 @@ impl Daemon {
                 "hypervisor.trade without the patched kernel",
             ),
             (
-                settings.hypervisor.zero_free && !backend.can_scrub(),
+                settings.hypervisor.zero_free && !backend.can_zero_free_pages(),
                 "hypervisor.zero_free without the patched kernel, or with free pages poisoned",
             ),
             (

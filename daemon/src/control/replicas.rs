@@ -1,8 +1,8 @@
 //! Replicas and groups of vCPUs, as `ps`, `explain` and `status` show them.
 
-use hugepaged_abi::ReplicaLayout;
 use hugepaged_api as api;
 use hugepaged_policy::{GroupSource, ReplicaReport, VcpuGroup};
+use hugepaged_types::ReplicaLayout;
 
 use crate::daemon::Daemon;
 

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_abi::{Bytes, ProcessId, Region, Share, WalkUnit};
 use hugepaged_api::{self as api, Error, Subject};
 use hugepaged_config::{Word, is_unit_or_pod};
 use hugepaged_policy::{Blocker, Heat, Mode, OverheadSource, Pause, ProcessReport, Report, State};
+use hugepaged_types::{Bytes, ProcessId, Region, Share, WalkUnit};
 
 use super::{Caller, Responder, replicas};
 use crate::accounts::{account, add_up};
@@ -249,7 +249,7 @@ impl Daemon {
 
     pub(super) fn describe_physical_memory(&self, responder: Responder) {
         let backend = std::sync::Arc::clone(&self.backend);
-        let row = |(number, gigabyte): (u64, hugepaged_abi::Gigabyte)| {
+        let row = |(number, gigabyte): (u64, hugepaged_types::Gigabyte)| {
             Some(api::Gigabyte {
                 number,
                 node: gigabyte.node?.0.into(),

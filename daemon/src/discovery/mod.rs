@@ -11,10 +11,10 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use hugepaged_abi::{Bytes, ProcessId};
 use hugepaged_config::Scope;
 use hugepaged_kernel::claims::Claims;
 use hugepaged_kernel::{Identity, exit};
+use hugepaged_types::{Bytes, ProcessId};
 use procfs::process::Stat;
 
 pub use facts::Description;

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::{Node, ProcessId};
 use hugepaged_policy::{Event, GuestRefusal};
+use hugepaged_types::{Node, ProcessId};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
@@ -98,7 +98,7 @@ impl Daemon {
         }
     }
 
-    /// QEMU connects again by itself, so one that has not been surveyed yet is turned away too.
+    /// QEMU connects again by itself, so one that has not been scanned yet is turned away too.
     pub fn admit_guest(&mut self, stream: UnixStream) {
         let pid = stream.peer_cred().ok().and_then(|peer| peer.pid());
         let id = self.roster.members.keys().copied().find(|id| Some(id.pid) == pid);

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use hugepaged_abi::{GuestBlock, MAX_CPUS, Node, VcpuNodes};
+use hugepaged_types::{GuestBlock, MAX_CPUS, Node, VcpuNodes};
 
 const TABLES: &str = "tables/1";
 const HOMES: &str = "homes/1";

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use hugepaged_abi::{Block, FrameReply, GroupBlock, VcpuNodes};
 use hugepaged_kernel::host::RamMap;
 use hugepaged_policy::{Event, GroupSource, VcpuGroup};
+use hugepaged_types::{Block, FrameReply, GroupBlock, VcpuNodes};
 use nix::fcntl::OFlag;
 
 use super::protocol::{self, GuestMessage, MAX_LINE_BYTES};

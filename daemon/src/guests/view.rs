@@ -1,8 +1,8 @@
 //! A virtual machine, as `ps` and `explain` show it.
 
-use hugepaged_abi::{GuestCensus, NodeShare, TablePlacement};
 use hugepaged_api as api;
 use hugepaged_policy::GuestReport;
+use hugepaged_types::{GuestCensus, NodeShare, TablePlacement};
 
 use crate::roster::Member;
 

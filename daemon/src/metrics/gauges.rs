@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use hugepaged_abi::Bytes;
 use hugepaged_api::Text;
 use hugepaged_config::Word;
 use hugepaged_policy::{Locality, Mode, Pause, ProcessReport, Report, State};
+use hugepaged_types::Bytes;
 use prometheus::{GaugeVec, IntCounterVec, Registry, TextEncoder};
 
 use super::{options, register};

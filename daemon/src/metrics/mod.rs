@@ -5,9 +5,9 @@ mod http;
 
 use std::collections::BTreeMap;
 
-use hugepaged_abi::{Bytes, MoveResult, Refusal};
 use hugepaged_config::Rule;
 use hugepaged_policy::{Action, Cause, GuestRefusal, Notice};
+use hugepaged_types::{Bytes, MoveResult, Refusal};
 use prometheus::core::Collector;
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry};
 
@@ -198,11 +198,11 @@ impl Metrics {
                 self.replica_faults.inc_by(upkeep.faults);
                 self.replica_flushes.inc_by(upkeep.flushes);
             }
-            Notice::Rehomed { result, .. } => {
+            Notice::MigratedToNode { result, .. } => {
                 self.count_move(Cause::GuestTables.name(), Bytes::pages(result.moved))
             }
             Notice::Evacuated(result) => self.count_move("compaction", result.copied),
-            Notice::Scrubbed(bytes) => self.scrubbed.inc_by(bytes.0),
+            Notice::FreePagesZeroed(bytes) => self.scrubbed.inc_by(bytes.0),
             Notice::Traded(trades) => {
                 for (outcome, count) in trades.by_outcome() {
                     self.guest_trades.with_label_values(&[outcome]).inc_by(count);

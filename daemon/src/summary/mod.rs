@@ -5,8 +5,8 @@ mod snapshot;
 
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, ProcessId, Reply};
 use hugepaged_policy::{Engine, Time};
+use hugepaged_types::{Bytes, ProcessId, Reply};
 
 use crate::metrics::Metrics;
 use crate::stderr::SummarySink;
@@ -28,8 +28,8 @@ impl Summary {
 
     pub fn note_reply(&mut self, id: ProcessId, reply: &Reply, engine: &Engine) {
         self.has_news = true;
-        if let Reply::Surveyed(survey) = reply {
-            self.sharing.note_survey(id, survey, engine);
+        if let Reply::Scanned(scan) = reply {
+            self.sharing.note_scan(id, scan, engine);
         }
     }
 

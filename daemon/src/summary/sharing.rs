@@ -4,8 +4,8 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_abi::{Bytes, ProcessId, Region, Survey};
 use hugepaged_policy::{Engine, Report, State};
+use hugepaged_types::{Bytes, ProcessId, Region, ScanResult};
 
 /// Where the main stack starts. A fork keeps it, and `exec` draws it anew.
 type Image = u64;
@@ -22,9 +22,9 @@ struct Sharer {
 }
 
 impl Sharer {
-    fn clear(&mut self, survey: &Survey) {
+    fn clear(&mut self, scan: &ScanResult) {
         while let Some((&region, &(state, bytes))) =
-            self.inherited.range(survey.span.start..survey.span.end).next()
+            self.inherited.range(scan.span.start..scan.span.end).next()
         {
             self.inherited.remove(&region);
             self.inherited_by_state.entry(state).and_modify(|sum| *sum = sum.saturating_sub(bytes));
@@ -41,12 +41,12 @@ impl Sharing {
         self.0.remove(&id);
     }
 
-    /// To be called once the engine has the survey.
-    pub(super) fn note_survey(&mut self, id: ProcessId, survey: &Survey, engine: &Engine) {
+    /// To be called once the engine has the scan.
+    pub(super) fn note_scan(&mut self, id: ProcessId, scan: &ScanResult, engine: &Engine) {
         let Some(sharer) = self.0.get_mut(&id) else { return };
-        sharer.clear(survey);
+        sharer.clear(scan);
         let image = sharer.image;
-        let mut shared = survey.regions.iter().filter(|it| it.shared > 0 && !it.merged).peekable();
+        let mut shared = scan.regions.iter().filter(|it| it.shared > 0 && !it.merged).peekable();
         if shared.peek().is_none() {
             return;
         }
@@ -54,7 +54,7 @@ impl Sharing {
         let state_of = |id, region| {
             report.regions(id, region).next().filter(|it| it.region == region).map(|it| it.state)
         };
-        // The oldest process that has the region counts it, and one not surveyed yet may have any.
+        // The oldest process that has the region counts it, and one not scanned yet may have any.
         let counts = |id, region| {
             state_of(id, region).is_some() || report.regions(id, Region::FIRST).next().is_none()
         };
@@ -70,7 +70,7 @@ impl Sharing {
         }
     }
 
-    /// Surveys do not tell who shares the pages outside anonymous regions. Those count as the most
+    /// Scans do not tell who shares the pages outside anonymous regions. Those count as the most
     /// that one process has: of all, or for small anonymous mappings, of each process and its forks.
     pub(super) fn total(
         &self,

@@ -4,8 +4,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use hugepaged_abi::Bytes;
 use hugepaged_policy::{State, Time};
+use hugepaged_types::Bytes;
 
 /// A smaller run gets no list of states.
 const MIN_RESIDENT: Bytes = Bytes::mib(16);

@@ -12,9 +12,9 @@ use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 use std::{io, process, thread};
 
-use hugepaged_abi::VirtAddr;
 use hugepaged_mmshim::Device;
 use hugepaged_mmshim::abi::{MAX_GROUPS, Status};
+use hugepaged_types::VirtAddr;
 use nix::errno::Errno;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 use nix::sys::prctl::set_thp_disable;

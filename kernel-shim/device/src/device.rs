@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use bytemuck::Pod;
-use hugepaged_abi::{Block, Frame, Region, Span, VirtAddr};
+use hugepaged_types::{Block, Frame, Region, Span, VirtAddr};
 
 use crate::abi;
 

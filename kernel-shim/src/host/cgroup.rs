@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use hugepaged_abi::{Bytes, Share, Usage};
+use hugepaged_types::{Bytes, Share, Usage};
 use procfs::process::MountInfo;
 
 use super::{field, stall_share};

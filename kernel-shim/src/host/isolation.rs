@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::Cpu;
+use hugepaged_types::Cpu;
 
 use super::numbers_in;
 use crate::error::read_text;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hugepaged_abi::{Bytes, Share, Usage};
+use hugepaged_types::{Bytes, Share, Usage};
 
 use super::{field, stall_share};
 use crate::error::read_text;

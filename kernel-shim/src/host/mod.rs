@@ -27,10 +27,10 @@ pub(crate) fn field(text: &str, key: &str) -> Option<u64> {
 }
 
 /// `some avg10` of a PSI file.
-fn stall_share(path: &std::path::Path) -> Option<hugepaged_abi::Share> {
+fn stall_share(path: &std::path::Path) -> Option<hugepaged_types::Share> {
     let text = crate::error::read_text(path).ok()?;
     let percent: f64 = text.strip_prefix("some avg10=")?.split(' ').next()?.parse().ok()?;
-    Some(hugepaged_abi::Share::from_fraction(percent / 100.0))
+    Some(hugepaged_types::Share::from_fraction(percent / 100.0))
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use hugepaged_abi::{Bytes, Node, NodeSet};
+use hugepaged_types::{Bytes, Node, NodeSet};
 
 use super::field;
 use crate::Result;

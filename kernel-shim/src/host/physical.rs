@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::Path;
 
-use hugepaged_abi::{self as abi, Block, Frame, Node};
+use hugepaged_types::{self as abi, Block, Frame, Node};
 
 use super::field;
 use crate::error::read_text;
@@ -46,15 +46,15 @@ impl PhysicalLayout {
     }
 }
 
-pub(crate) struct Zone {
+pub(crate) struct NodeRange {
     pub node: Node,
     pub frames: Range<Frame>,
 }
 
-pub(crate) fn read_zones(root: &Path) -> Result<Vec<Zone>> {
+pub(crate) fn read_zones(root: &Path) -> Result<Vec<NodeRange>> {
     let zone = |text: &str| {
         let start = field(text, "start_pfn:")?;
-        Some(Zone {
+        Some(NodeRange {
             node: Node(text.split_once(',')?.0.parse().ok()?),
             frames: Frame(start)..Frame(start + field(text, "spanned")?),
         })
@@ -63,13 +63,13 @@ pub(crate) fn read_zones(root: &Path) -> Result<Vec<Zone>> {
 }
 
 /// The whole blocks of each node, with its neighbouring zones joined.
-pub(crate) fn read_nodes(root: &Path) -> Result<Vec<abi::Zone>> {
+pub(crate) fn read_nodes(root: &Path) -> Result<Vec<abi::NodeRange>> {
     let zones = read_zones(root)?;
     let joined = zones.chunk_by(|a, b| a.node == b.node && a.frames.end == b.frames.start);
-    let whole_blocks = |zones: &[Zone]| {
+    let whole_blocks = |zones: &[NodeRange]| {
         let (first, last) = (&zones[0], &zones[zones.len() - 1]);
         let start = Block(first.frames.start.0.div_ceil(abi::PAGES_PER_REGION.into()));
-        abi::Zone { node: first.node, blocks: start..Block::containing(last.frames.end) }
+        abi::NodeRange { node: first.node, blocks: start..Block::containing(last.frames.end) }
     };
     Ok(joined.map(whole_blocks).collect())
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hugepaged_abi::{Block, Bytes, GuestBlock};
+use hugepaged_types::{Block, Bytes, GuestBlock};
 
 use crate::error::read_text;
 use crate::{Error, Result};

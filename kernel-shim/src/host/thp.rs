@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hugepaged_abi::Bytes;
+use hugepaged_types::Bytes;
 
 use crate::error::read_text;
 use crate::{Error, Result};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use hugepaged_abi::{Cpu, MAX_CPUS, Node};
+use hugepaged_types::{Cpu, MAX_CPUS, Node};
 
 use crate::Result;
 use crate::error::read_text;

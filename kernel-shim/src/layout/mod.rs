@@ -5,7 +5,7 @@ pub(crate) mod smaps;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::{Barrier, Bytes, Region, Span, VirtAddr};
+use hugepaged_types::{Bytes, Region, Span, VirtAddr, VmaExclusion};
 
 use crate::pagemap::Entry;
 use crate::{Result, Target, sys};
@@ -47,19 +47,19 @@ impl Mapping {
             && Bytes(self.end.0 - self.start.0) <= MAX_GUARD
     }
 
-    fn barrier(&self, only_advised: bool) -> Option<Barrier> {
+    fn exclusion(&self, only_advised: bool) -> Option<VmaExclusion> {
         let has = |flags| self.flags & flags != 0;
         // This one goes first, as it also bars splitting.
         if has(vm::UFFD_MISSING | vm::UFFD_WP) {
-            Some(Barrier::Userfaultfd)
+            Some(VmaExclusion::Userfaultfd)
         } else if has(vm::GROWSDOWN) {
-            Some(Barrier::Stack)
+            Some(VmaExclusion::Stack)
         } else if has(vm::NOHUGEPAGE) {
-            Some(Barrier::NoHugePage)
+            Some(VmaExclusion::NoHugePage)
         } else if !has(vm::WRITE) {
-            Some(Barrier::ReadOnly)
+            Some(VmaExclusion::ReadOnly)
         } else {
-            (only_advised && !has(vm::HUGEPAGE)).then_some(Barrier::NotAdvised)
+            (only_advised && !has(vm::HUGEPAGE)).then_some(VmaExclusion::NotAdvised)
         }
     }
 }
@@ -93,7 +93,7 @@ impl Mappings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Area {
     pub span: Span,
-    pub barrier: Option<Barrier>,
+    pub exclusion: Option<VmaExclusion>,
     pub locked: bool,
     /// By KSM.
     pub mergeable: bool,
@@ -126,15 +126,15 @@ impl Layout {
             let Some(span) = span.filter(|_| mapping.flags & vm::READ != 0) else { continue };
             let [locked, mergeable, has_lazy_free] = [vm::LOCKED, vm::MERGEABLE, vm::HAS_LAZY_FREE]
                 .map(|flag| mapping.flags & flag != 0);
-            let barrier = mapping.barrier(mappings.only_advised);
-            let area = Area { span, barrier, locked, mergeable, has_lazy_free };
+            let exclusion = mapping.exclusion(mappings.only_advised);
+            let area = Area { span, exclusion, locked, mergeable, has_lazy_free };
             // From glibc 2.42 on, the guard is a marker in the stack's own mapping.
             let is_guarded = is_guarded || is_marker(mapping.start);
 
             // The kernel merges a stack with a like mapping above it, so a stack ends at its thread's
             // descriptor, not at the end of its mapping.
             let mut stack_end = span.start;
-            if is_guarded && area.barrier != Some(Barrier::Userfaultfd) {
+            if is_guarded && area.exclusion != Some(VmaExclusion::Userfaultfd) {
                 let tops: &Vec<_> = tops.get_or_insert_with(&stack_tops);
                 let top = tops[..tops.partition_point(|top| *top < mapping.end)].last();
                 if let Some(&top) = top.filter(|top| **top >= mapping.start) {
@@ -143,19 +143,19 @@ impl Layout {
             }
             if stack_end > span.start {
                 let span = Span { end: stack_end, ..span };
-                areas.push(Area { span, barrier: Some(Barrier::Stack), ..area });
+                areas.push(Area { span, exclusion: Some(VmaExclusion::Stack), ..area });
             }
             areas.extend(span.from(stack_end).map(|span| Area { span, ..area }));
         }
-        let is_registered = |it: &Mapping| it.barrier(false) == Some(Barrier::Userfaultfd);
+        let is_registered = |it: &Mapping| it.exclusion(false) == Some(VmaExclusion::Userfaultfd);
         let userfaultfd = mappings.anonymous.iter().copied().filter(is_registered).collect();
         Self { areas, userfaultfd, vcpus: mappings.vcpus, guest_ram: mappings.guest_ram() }
     }
 
     /// What rules out a split anywhere in the region, which need not lie in one mapping.
-    pub fn split_barrier(&self, region: Region) -> Option<Barrier> {
+    pub fn split_exclusion(&self, region: Region) -> Option<VmaExclusion> {
         let overlaps = |it: &Mapping| it.start < region.next().start() && region.start() < it.end;
-        self.userfaultfd.iter().any(overlaps).then_some(Barrier::Userfaultfd)
+        self.userfaultfd.iter().any(overlaps).then_some(VmaExclusion::Userfaultfd)
     }
 
     pub fn area_of(&self, region: Region) -> Option<&Area> {
@@ -204,20 +204,23 @@ mod tests {
 
     const MIB: u64 = 1 << 20;
 
-    fn barriers(anonymous: &[(u64, u64, u64)], stack_top: u64) -> Vec<(u64, u64, Option<Barrier>)> {
+    fn exclusions(
+        anonymous: &[(u64, u64, u64)],
+        stack_top: u64,
+    ) -> Vec<(u64, u64, Option<VmaExclusion>)> {
         let mapping =
             |&(start, end, flags)| Mapping { start: VirtAddr(start), end: VirtAddr(end), flags };
         let mappings =
             Mappings { anonymous: anonymous.iter().map(mapping).collect(), ..Default::default() };
         let layout = Layout::new(&mappings, |_| false, || vec![VirtAddr(stack_top)]);
-        layout.areas.iter().map(|a| (a.span.start.0, a.span.end.0, a.barrier)).collect()
+        layout.areas.iter().map(|a| (a.span.start.0, a.span.end.0, a.exclusion)).collect()
     }
 
     #[test]
     fn a_heap_merged_with_the_stack_below_it_is_not_a_stack() {
         let mappings = [(8 * MIB - 4096, 8 * MIB, 0), (8 * MIB, 64 * MIB, vm::READ | vm::WRITE)];
-        let expected = [(4, 8, Some(Barrier::Stack)), (8, 32, None)];
-        assert_eq!(barriers(&mappings, 16 * MIB - 64), expected);
+        let expected = [(4, 8, Some(VmaExclusion::Stack)), (8, 32, None)];
+        assert_eq!(exclusions(&mappings, 16 * MIB - 64), expected);
     }
 
     #[test]
@@ -240,7 +243,7 @@ mod tests {
     #[test]
     fn a_stack_needs_both_a_guard_and_a_thread() {
         let heap = (8 * MIB, 64 * MIB, vm::READ | vm::WRITE);
-        assert_eq!(barriers(&[heap], 16 * MIB), [(4, 32, None)]);
-        assert_eq!(barriers(&[(8 * MIB - 4096, 8 * MIB, 0), heap], 99 * MIB), [(4, 32, None)]);
+        assert_eq!(exclusions(&[heap], 16 * MIB), [(4, 32, None)]);
+        assert_eq!(exclusions(&[(8 * MIB - 4096, 8 * MIB, 0), heap], 99 * MIB), [(4, 32, None)]);
     }
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::{Region, Span, VirtAddr};
+use hugepaged_types::{Region, Span, VirtAddr};
 
 use super::{Mapping, Mappings, vm};
 use crate::error::read_text;
@@ -84,7 +84,7 @@ fn read_unless(target: &Target, is_recent: impl Fn(&Reading) -> bool) -> Result<
 fn has_ineligible_heap(mappings: &Mappings) -> bool {
     mappings.anonymous.iter().any(|mapping| {
         mapping.flags & vm::INELIGIBLE != 0
-            && mapping.barrier(false).is_none()
+            && mapping.exclusion(false).is_none()
             && Span::within(mapping.start, mapping.end).is_some()
     })
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hugepaged_abi::{PerfEvent, WalkEvents, WalkUnit};
+use hugepaged_types::{PerfEvent, WalkEvents, WalkUnit};
 
 use crate::error::read_text;
 use crate::{Error, Result};

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use std::{io, iter, thread};
 
-use hugepaged_abi::{Measurement, PAGES_PER_REGION, PerfEvent, WalkEvents, WalkUnit};
+use hugepaged_types::{Measurement, PAGES_PER_REGION, PerfEvent, WalkEvents, WalkUnit};
 use perf_event::{Builder, CountAndTime, Counter};
 
 use crate::scratch::Scratch;

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use hugepaged_abi::{
-    Bytes, EvacuationStep, Gigabyte, GigabyteId, Holding, Node, REGIONS_PER_GIGABYTE, StepResult,
-};
 use hugepaged_mmshim::abi;
+use hugepaged_types::{
+    Bytes, EvacuationStep, Gigabyte, GigabyteId, Node, REGIONS_PER_GIGABYTE, ReservedBlocks,
+    StepResult,
+};
 
 use super::{Shim, check};
 use crate::frames::{Frames, Reserving};
@@ -17,8 +18,8 @@ fn frames_of(gigabyte: GigabyteId, blocks: Range<u16>) -> Range<u64> {
     gigabyte.block(blocks.start).start().0..gigabyte.block(blocks.end).start().0
 }
 
-fn holding_of(blocks: abi::Blocks) -> Holding {
-    Holding { held: blocks.held, zeroed: blocks.zeroed }
+fn holding_of(blocks: abi::Blocks) -> ReservedBlocks {
+    ReservedBlocks { held: blocks.held, zeroed: blocks.zeroed }
 }
 
 impl Frames for Shim {
@@ -32,7 +33,7 @@ impl Frames for Shim {
             held: Bytes::pages(counts.held),
             clean: Bytes::pages(counts.clean),
             is_mapped: counts.flags & abi::GIGABYTE_MAPPED != 0,
-            spoilt: counts.spoilt,
+            unmovable_blocks: counts.spoilt,
         };
         Ok(counts.iter().map(gigabyte).collect())
     }
@@ -55,20 +56,20 @@ impl Reserving for Shim {
         })
     }
 
-    fn zero(&self, gigabyte: GigabyteId, blocks: u16) -> Result<Holding> {
+    fn zero(&self, gigabyte: GigabyteId, blocks: u16) -> Result<ReservedBlocks> {
         let done = self.0.zero(frames_of(gigabyte, WHOLE), blocks.into());
         done.map(holding_of).map_err(Error::call("MMSHIM_IOC_ZERO"))
     }
 
-    fn release(&self, gigabyte: GigabyteId) -> Result<Holding> {
+    fn release(&self, gigabyte: GigabyteId) -> Result<ReservedBlocks> {
         let done = self.0.release(frames_of(gigabyte, WHOLE));
         done.map(holding_of).map_err(Error::call("MMSHIM_IOC_RELEASE"))
     }
 
-    fn stock(&self, node: Node, blocks: u16, zero: u16) -> Result<Holding> {
+    fn stock(&self, node: Node, blocks: u16, zero: u16) -> Result<ReservedBlocks> {
         let done = self.0.reserve(node.0.into(), blocks.into(), zero.into());
         let done = done.map_err(Error::call("MMSHIM_IOC_RESERVE"))?;
         let [held, zeroed] = [done.held, done.zeroed].map(|n| n.try_into().unwrap_or(u16::MAX));
-        Ok(Holding { held, zeroed })
+        Ok(ReservedBlocks { held, zeroed })
     }
 }

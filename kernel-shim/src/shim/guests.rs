@@ -1,17 +1,17 @@
 //! Virtual machines on the patched kernel.
 
-use hugepaged_abi::{
-    Block, Bytes, Frame, GuestCensus, GuestOrder, Node, NodeShare, PooledBlock, Scrubbed,
+use hugepaged_mmshim::abi;
+use hugepaged_types::{
+    Block, Bytes, Frame, FreePagesZeroed, GuestCensus, GuestRequest, Node, NodeShare, PooledBlock,
     TablePlacement, Trades,
 };
-use hugepaged_mmshim::abi;
 
 use super::{Shim, failure};
 use crate::guests::{Guests, Scrubbing, TablePool};
 use crate::{Error, Result, Target};
 
 impl Guests for Shim {
-    fn visit(&self, target: &Target, order: GuestOrder) -> Result<Option<GuestCensus>> {
+    fn visit(&self, target: &Target, order: GuestRequest) -> Result<Option<GuestCensus>> {
         let placement = order.placement.map(|placement| match placement {
             TablePlacement::Anywhere => abi::GUEST_ANYWHERE,
             TablePlacement::On(node) => node.0.into(),
@@ -67,10 +67,10 @@ impl TablePool for Shim {
 }
 
 impl Scrubbing for Shim {
-    fn scrub(&self, from: Block, blocks: u16) -> Result<Scrubbed> {
+    fn scrub(&self, from: Block, blocks: u16) -> Result<FreePagesZeroed> {
         let done = self.0.scrub(from.start().0, blocks.into());
         let done = done.map_err(Error::call("MMSHIM_IOC_SCRUB"))?;
-        Ok(Scrubbed {
+        Ok(FreePagesZeroed {
             next: (done.next > 0).then_some(Block::containing(Frame(done.next))),
             examined: Bytes::regions(done.blocks),
             cleared: Bytes::pages(done.cleared),

@@ -9,12 +9,12 @@ mod tables;
 use std::io;
 use std::sync::Arc;
 
-use hugepaged_abi::{
-    Access, Barrier, Block, Bytes, FaultSize, Governance, Node, Placement, PromotionOrder, Refusal,
-    Region, RegionSample, Site, Span, VirtAddr,
-};
 use hugepaged_mmshim::Device;
 use hugepaged_mmshim::abi::{self, Status};
+use hugepaged_types::{
+    Access, Block, Bytes, Destination, FaultSize, Node, Placement, PromotionRequest, Refusal,
+    Region, RegionSample, Span, ThpOverride, VirtAddr, VmaExclusion,
+};
 
 use crate::host::{IsolatedCpus, Topology};
 use crate::layout::{Area, Layout, Mappings, smaps};
@@ -88,11 +88,11 @@ fn failure(call: &'static str) -> impl FnOnce(io::Error) -> Error {
 
 fn sample_of(report: &abi::Region, access: Access) -> RegionSample {
     let has = |flag| report.flags & flag != 0;
-    let barriers = [
-        (abi::REGION_USERFAULTFD, Barrier::Userfaultfd),
-        (abi::REGION_GROWSDOWN, Barrier::Stack),
-        (abi::REGION_NOHUGEPAGE, Barrier::NoHugePage),
-        (abi::REGION_READ_ONLY, Barrier::ReadOnly),
+    let exclusions = [
+        (abi::REGION_USERFAULTFD, VmaExclusion::Userfaultfd),
+        (abi::REGION_GROWSDOWN, VmaExclusion::Stack),
+        (abi::REGION_NOHUGEPAGE, VmaExclusion::NoHugePage),
+        (abi::REGION_READ_ONLY, VmaExclusion::ReadOnly),
     ];
     RegionSample {
         region: Region::containing(VirtAddr(report.addr)),
@@ -104,7 +104,10 @@ fn sample_of(report: &abi::Region, access: Access) -> RegionSample {
         locked: has(abi::REGION_LOCKED),
         access,
         edges: report.edges,
-        barrier: barriers.into_iter().find(|(flag, _)| has(*flag)).map(|(_, barrier)| barrier),
+        exclusion: exclusions
+            .into_iter()
+            .find(|(flag, _)| has(*flag))
+            .map(|(_, exclusion)| exclusion),
         node: report.node.try_into().ok().map(Node),
         heads_gigabyte: has(abi::REGION_HEAD) && !has(abi::REGION_EXECUTABLE),
         gigantic: has(abi::REGION_GIGANTIC),
@@ -127,10 +130,10 @@ fn check(status: u16) -> Result<(), Refusal> {
         Status::AlreadyHuge => Refusal::AlreadyHuge,
         Status::NotHuge => Refusal::NotHuge,
         Status::Unmapped | Status::Unsuitable => Refusal::Unmapped,
-        Status::NoHugePage => Refusal::Barred(Barrier::NoHugePage),
+        Status::NoHugePage => Refusal::Excluded(VmaExclusion::NoHugePage),
         Status::ThpDisabled => Refusal::ThpDisabled,
-        Status::Userfaultfd => Refusal::Barred(Barrier::Userfaultfd),
-        Status::ReadOnly => Refusal::Barred(Barrier::ReadOnly),
+        Status::Userfaultfd => Refusal::Excluded(VmaExclusion::Userfaultfd),
+        Status::ReadOnly => Refusal::Excluded(VmaExclusion::ReadOnly),
         Status::Locked => Refusal::Locked,
         Status::TooManyHoles => Refusal::TooSparse,
         Status::Shared => Refusal::Shared,
@@ -227,17 +230,17 @@ impl Paging for Shim {
     fn promote(
         &self,
         target: &Target,
-        order: PromotionOrder,
+        order: PromotionRequest,
         _: &PagesByNode,
     ) -> Result<Result<Option<u16>, Refusal>> {
         let mut items = [abi::Item { max_holes: order.max_holes, ..item_at(order.region) }];
         let flags = if order.may_reclaim { 0 } else { abi::PROMOTE_NO_RECLAIM };
         match order.site {
-            Site::Anywhere => {}
-            Site::Held(block) => {
+            Destination::Anywhere => {}
+            Destination::Held(block) => {
                 return Ok(outcome_of(&self.place_item(target, items[0], block, flags)?));
             }
-            Site::Preferred(block) => {
+            Destination::Preferred(block) => {
                 let placed = self.place_item(target, items[0], block, flags | abi::PLACE_CLAIM)?;
                 if let done @ Ok(_) = outcome_of(&placed) {
                     return Ok(done);
@@ -299,7 +302,7 @@ impl Placing for Shim {
 }
 
 impl Governing for Shim {
-    fn govern(&self, target: &Target, governance: Governance) -> Result<Option<u32>> {
+    fn govern(&self, target: &Target, governance: ThpOverride) -> Result<Option<u32>> {
         let fault = match governance.fault {
             None => 0,
             Some(FaultSize::Base) => abi::GOVERN_FAULT_BASE,

@@ -1,9 +1,9 @@
 //! Runs and moves on the patched kernel.
 
-use hugepaged_abi::{
+use hugepaged_mmshim::abi;
+use hugepaged_types::{
     Block, Frame, MoveResult, Node, PAGES_PER_REGION, Region, RegionSample, Run, VirtAddr,
 };
-use hugepaged_mmshim::abi;
 
 use super::{Shim, failure};
 use crate::locate::{Locating, Moving, Piece};

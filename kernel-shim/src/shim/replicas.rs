@@ -1,11 +1,11 @@
 //! Replicas on the patched kernel.
 
-use hugepaged_abi::{
-    Block, Cpu, Frame, Group, GroupBlock, Replica, ReplicaCensus, ReplicaLayout, ReplicaOrder,
-    ReplicaRefusal, VirtAddr,
-};
 use hugepaged_mmshim::Replicas;
 use hugepaged_mmshim::abi::{self, Status};
+use hugepaged_types::{
+    Block, Cpu, Frame, Group, GroupBlock, Replica, ReplicaCensus, ReplicaLayout, ReplicaRefusal,
+    ReplicaRequest, VirtAddr,
+};
 
 use super::{Shim, failure};
 use crate::host::Topology;
@@ -54,20 +54,20 @@ impl Replicating for Shim {
     fn replicate(
         &self,
         target: &Target,
-        order: &ReplicaOrder,
+        order: &ReplicaRequest,
         topology: &Topology,
     ) -> Result<ReplicaCensus> {
         let (device, pidfd) = (&self.0, target.pidfd());
         let result = match *order {
-            ReplicaOrder::Look => device.replicas(pidfd).map(census_of),
-            ReplicaOrder::Start { ref layout, max_tables } => {
+            ReplicaRequest::Query => device.replicas(pidfd).map(census_of),
+            ReplicaRequest::Start { ref layout, max_tables } => {
                 let (nodes, groups_by_cpu) = spell(layout, topology);
                 device.start_replicas(pidfd, &nodes, &groups_by_cpu, max_tables).map(outcome_of)
             }
-            ReplicaOrder::Fill { from, max_tables } => {
+            ReplicaRequest::Fill { from, max_tables } => {
                 device.fill_replicas(pidfd, from, max_tables).map(outcome_of)
             }
-            ReplicaOrder::Stop => device.stop_replicas(pidfd).map(|()| ReplicaCensus::default()),
+            ReplicaRequest::Stop => device.stop_replicas(pidfd).map(|()| ReplicaCensus::default()),
         };
         match result {
             Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
@@ -97,7 +97,7 @@ impl Replicating for Shim {
 
 #[cfg(test)]
 mod tests {
-    use hugepaged_abi::Node;
+    use hugepaged_types::Node;
 
     use super::*;
     use crate::host::fixture;

@@ -1,10 +1,10 @@
 //! Page tables on the patched kernel.
 
-use hugepaged_abi::{
-    Level, Node, Region, Table, TableCensus, TableCursor, TableMove, TablesMoved, VirtAddr,
-};
 use hugepaged_mmshim::Device;
 use hugepaged_mmshim::abi::{self, Status};
+use hugepaged_types::{
+    Level, Node, Region, Table, TableCensus, TableCursor, TableMove, TablesMoved, VirtAddr,
+};
 
 use super::{Shim, check, failure};
 use crate::tables::Tables;

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use hugepaged_abi::{Access, Region, RegionSample, Span, VirtAddr};
+use hugepaged_types::{Access, Region, RegionSample, Span, VirtAddr};
 
 use super::bpf::{Reader, RegionReport};
 use super::{lazy_free, madvise, residency};

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
 
-use hugepaged_abi::{Bytes, Gigabyte, GigabyteId};
+use hugepaged_types::{Bytes, Gigabyte, GigabyteId};
 use procfs::PhysicalPageFlags as Flags;
 
 use crate::frames::Frames;
@@ -77,7 +77,7 @@ impl Frames for Census {
 mod tests {
     use std::iter::repeat_n;
 
-    use hugepaged_abi::Node;
+    use hugepaged_types::Node;
 
     use super::*;
     use crate::host::fixture;

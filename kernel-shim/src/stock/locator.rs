@@ -1,6 +1,6 @@
 //! Where pages lie, by `pagemap`.
 
-use hugepaged_abi::{PAGES_PER_REGION, RegionSample, Run};
+use hugepaged_types::{PAGES_PER_REGION, RegionSample, Run};
 
 use crate::locate::{Locating, Piece};
 use crate::pagemap::Entry;

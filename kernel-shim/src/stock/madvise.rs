@@ -1,6 +1,6 @@
 //! Changing another process's pages with `process_madvise`.
 
-use hugepaged_abi::{Bytes, PAGES_PER_REGION, PromotionOrder, Refusal, Region};
+use hugepaged_types::{Bytes, PAGES_PER_REGION, PromotionRequest, Refusal, Region};
 use nix::errno::Errno;
 
 use super::{spread, zeroes};
@@ -109,7 +109,7 @@ impl Paging for Madvise {
     fn promote(
         &self,
         target: &Target,
-        order: PromotionOrder,
+        order: PromotionRequest,
         pages: &PagesByNode,
     ) -> Result<Result<Option<u16>, Refusal>> {
         let region = order.region;

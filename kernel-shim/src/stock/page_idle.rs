@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use hugepaged_abi::{Frame, PAGES_PER_REGION};
+use hugepaged_types::{Frame, PAGES_PER_REGION};
 
 use crate::frame_flags::FrameFlags;
 use crate::pagemap::Entries;

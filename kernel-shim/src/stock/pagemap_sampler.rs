@@ -1,6 +1,6 @@
 //! Sampling without BPF: residency from pagemap, and accesses from `page_idle` where it exists.
 
-use hugepaged_abi::{Access, Region, RegionSample, Span};
+use hugepaged_types::{Access, Region, RegionSample, Span};
 
 use super::bpf::Reader;
 use super::page_idle::PageIdle;

@@ -1,6 +1,6 @@
 //! Who owns the pages of a region, from its pagemap entries.
 
-use hugepaged_abi::{Access, PAGES_PER_REGION, Region, RegionSample};
+use hugepaged_types::{Access, PAGES_PER_REGION, Region, RegionSample};
 use procfs::PhysicalPageFlags as Flag;
 
 use crate::frame_flags::FrameFlags;

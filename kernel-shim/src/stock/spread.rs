@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
-use hugepaged_abi::{Node, PAGES_PER_REGION, Refusal, Region};
+use hugepaged_types::{Node, PAGES_PER_REGION, Refusal, Region};
 
 use crate::nodes::PagesByNode;
 use crate::{Target, sys};

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use hugepaged_abi::{PAGES_PER_REGION, Region};
+use hugepaged_types::{PAGES_PER_REGION, Region};
 
 use crate::Target;
 

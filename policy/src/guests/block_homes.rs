@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hugepaged_abi::{Node, NodeSet, Region, Rehomed, Request};
+use hugepaged_types::{MigratedToNode, Node, NodeSet, Region, Request};
 
 use crate::Time;
 use crate::backoff::Backoff;
@@ -49,7 +49,7 @@ impl BlockHomes {
             (self.is_asking, self.look_at) = (false, now + MIN_LOOK_INTERVAL);
             return Request::LocateVcpus;
         }
-        Request::Rehome(self.left.drain(..BATCH.min(self.left.len())).collect())
+        Request::MigrateToNode(self.left.drain(..BATCH.min(self.left.len())).collect())
     }
 
     /// A block goes only to a node that has one of the vCPUs, and that the cpuset allows.
@@ -65,11 +65,11 @@ impl BlockHomes {
     }
 
     /// `None` stands for a failed request.
-    pub fn rehomed(&mut self, result: Option<Rehomed>, now: Time) {
+    pub fn rehomed(&mut self, result: Option<MigratedToNode>, now: Time) {
         if result.is_none() {
             self.left.clear();
         }
-        self.found_strays |= result != Some(Rehomed::default());
+        self.found_strays |= result != Some(MigratedToNode::default());
         if self.found_strays {
             self.restlessness.fail(now);
         } else if self.left.is_empty() {

@@ -6,8 +6,8 @@ mod table_blocks;
 
 use std::collections::BTreeMap;
 
-use hugepaged_abi::{
-    Bytes, GuestBlock, GuestCensus, GuestOrder, Node, ProcessId, Region, Reply, Span, Survey,
+use hugepaged_types::{
+    Bytes, GuestBlock, GuestCensus, GuestRequest, Node, ProcessId, Region, Reply, ScanResult, Span,
 };
 
 use block_homes::BlockHomes;
@@ -39,9 +39,9 @@ pub struct GuestReport {
 }
 
 impl Guest {
-    pub fn note(&mut self, survey: &Survey) {
-        if self.ram != survey.guest_ram {
-            self.ram.clone_from(&survey.guest_ram);
+    pub fn note(&mut self, scan: &ScanResult) {
+        if self.ram != scan.guest_ram {
+            self.ram.clone_from(&scan.guest_ram);
         }
     }
 
@@ -83,7 +83,7 @@ impl Engine {
     pub(crate) fn take_guest_tables(&mut self, id: ProcessId, blocks: &[GuestBlock]) {
         let Some(process) = self.processes.get_mut(&id) else { return };
         if let Err(refusal) = table_blocks::replace(process, blocks, &self.conditions) {
-            self.commands.push(Command::Tell(Notice::GuestRefused(id, refusal)));
+            self.commands.push(Command::Emit(Notice::GuestRefused(id, refusal)));
         }
         self.back_guest_tables(id, Span { start: Region::FIRST, end: Region::END });
         self.attend(id);
@@ -93,7 +93,7 @@ impl Engine {
         let Some(process) = self.processes.get_mut(&id) else { return };
         let guest = process.guest.as_mut().ok_or(GuestRefusal::Stranger);
         if let Err(refusal) = guest.and_then(|guest| guest.ask(homes)) {
-            self.commands.push(Command::Tell(Notice::GuestRefused(id, refusal)));
+            self.commands.push(Command::Emit(Notice::GuestRefused(id, refusal)));
         }
         self.attend(id);
     }
@@ -107,20 +107,20 @@ impl Engine {
             Reply::Vcpus(nodes) => {
                 let in_use = nodes.iter().flatten().copied().collect();
                 homes.located(in_use, process.footprint.memory_allowed, conditions.now);
-                commands.push(Command::Tell(Notice::VcpusLocated(id, nodes.clone())));
+                commands.push(Command::Emit(Notice::VcpusLocated(id, nodes.clone())));
             }
-            &Reply::Rehomed(result) => {
+            &Reply::MigratedToNode(result) => {
                 homes.rehomed(Some(result), conditions.now);
-                let tried = Bytes::pages(result.moved) + Bytes::pages(result.astray);
+                let tried = Bytes::pages(result.moved) + Bytes::pages(result.misplaced);
                 conditions.table_rate.spend(tried, conditions.now);
-                let notice = Notice::Rehomed { process: id, result };
-                commands.extend((tried > Bytes::ZERO).then_some(Command::Tell(notice)));
+                let notice = Notice::MigratedToNode { process: id, result };
+                commands.extend((tried > Bytes::ZERO).then_some(Command::Emit(notice)));
             }
             _ => homes.rehomed(None, conditions.now),
         }
     }
 
-    /// Each survey and each message is a chance to mend what was split.
+    /// Each scan and each message is a chance to mend what was split.
     pub(crate) fn back_guest_tables(&mut self, id: ProcessId, span: Span) {
         let Some(process) = self.processes.get_mut(&id) else { return };
         if table_blocks::review(process, span, &self.conditions) {
@@ -128,7 +128,7 @@ impl Engine {
         }
     }
 
-    pub(crate) fn take_guest(&mut self, id: ProcessId, order: GuestOrder, reply: &Reply) {
+    pub(crate) fn take_guest(&mut self, id: ProcessId, order: GuestRequest, reply: &Reply) {
         let Some(process) = self.processes.get_mut(&id) else { return };
         let Some(mut guest) = process.guest.take() else { return };
         let census = if let Reply::Guest(census) = reply { census.as_ref() } else { None };
@@ -137,7 +137,7 @@ impl Engine {
             let placed = |placement| Notice::SecondLevelPlaced { process: id, placement, dropped };
             let trades = after.trades.since(before.trades).map(Notice::Traded);
             self.commands
-                .extend(order.placement.map(placed).into_iter().chain(trades).map(Command::Tell));
+                .extend(order.placement.map(placed).into_iter().chain(trades).map(Command::Emit));
         }
         guest.second_level.take(order, census, process, &self.conditions);
         process.guest = Some(guest);

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, GuestCensus, GuestOrder, NodeShare, TablePlacement};
+use hugepaged_types::{Bytes, GuestCensus, GuestRequest, NodeShare, TablePlacement};
 
 use crate::backoff::cool_down;
 use crate::guards::Conditions;
@@ -58,9 +58,9 @@ fn better_placement(
 
 impl SecondLevel {
     /// To be called when due.
-    pub fn order(&self, process: &Process, conditions: &Conditions) -> GuestOrder {
+    pub fn order(&self, process: &Process, conditions: &Conditions) -> GuestRequest {
         if !process.is_managed() || !conditions.is_acting() {
-            return GuestOrder::default();
+            return GuestRequest::default();
         }
         let (now, guests) = (conditions.now, &conditions.settings.guests);
         let is_ripe = |&(_, since): &(_, Time)| {
@@ -70,7 +70,7 @@ impl SecondLevel {
         };
         let wish = self.wish.filter(|_| conditions.may_demote(process)).filter(is_ripe);
         let credit = guests.traded_per_second * CREDIT_PERIOD.as_secs();
-        GuestOrder {
+        GuestRequest {
             placement: wish.map(|(placement, _)| placement),
             credit: Some(if guests.trade { credit.max(Bytes::REGION) } else { Bytes::ZERO }),
         }
@@ -79,7 +79,7 @@ impl SecondLevel {
     /// `census` is `None` if the call failed, or found no virtual machine.
     pub fn take(
         &mut self,
-        order: GuestOrder,
+        order: GuestRequest,
         census: Option<&GuestCensus>,
         process: &Process,
         conditions: &Conditions,

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hugepaged_abi::{GuestBlock, ProcessId, Region, Span};
+use hugepaged_types::{GuestBlock, ProcessId, Region, Span};
 
 use crate::guards::Conditions;
 use crate::ledger::Ledger;
@@ -91,7 +91,7 @@ pub(crate) fn replace(
     if own.regions.len() < named.len() { Err(GuestRefusal::OverQuota) } else { Ok(()) }
 }
 
-/// Marks the records that a survey of `span` has added. Returns whether any block waits.
+/// Marks the records that a scan of `span` has added. Returns whether any block waits.
 pub(crate) fn review(process: &mut Process, span: Span, conditions: &Conditions) -> bool {
     let criteria = conditions.criteria(process);
     let Some(guest) = &process.guest else { return false };

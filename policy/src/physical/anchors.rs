@@ -4,7 +4,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use hugepaged_abi::{Block, Node, PAGES_PER_REGION, ProcessId, REGIONS_PER_GIGABYTE, Region, Span};
+use hugepaged_types::{
+    Block, Node, PAGES_PER_REGION, ProcessId, REGIONS_PER_GIGABYTE, Region, Span,
+};
 
 use super::terrain::{Terrain, overlaps};
 use crate::locator::Mapping;
@@ -183,7 +185,8 @@ impl Anchors {
         fits.min_by_key(|place| {
             let to_move = mapping.pages.saturating_sub(*in_place(place.offset()).unwrap_or(&0));
             let misaligned = if place.is_gigabyte_aligned() { 0 } else { gigabytes };
-            let flaws = terrain.spoilt(place.blocks()) * SPOILT_COST + misaligned * MISALIGNED_COST;
+            let flaws = terrain.unmovable_blocks(place.blocks()) * SPOILT_COST
+                + misaligned * MISALIGNED_COST;
             (to_move + flaws, place.first)
         })
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, FrameRequest, MoveOrder, MoveResult, ProcessId, Request, Span};
+use hugepaged_types::{Bytes, FrameRequest, MoveRequest, MoveResult, ProcessId, Request, Span};
 
 use super::{Context, RETRY};
 use crate::backoff::cool_down;
@@ -99,7 +99,7 @@ impl Coalescer {
         if context.has_come(context.conditions.coalescing_rate.ready_at()) {
             let misplaced = context.processes[&id].locator.misplaced.iter().take(BATCH);
             let regions = misplaced.map(|(&region, &block)| (region, block)).collect();
-            let order = MoveOrder { regions, displaces_own: progress.displaces_own };
+            let order = MoveRequest { regions, displaces_own: progress.displaces_own };
             context.order(id, Request::Move(order), Cause::Coalescing);
             self.last_served = Some(id);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_abi::{Bytes, FrameReply, FrameRequest, GigabyteId, Node};
+use hugepaged_types::{Bytes, FrameReply, FrameRequest, GigabyteId, Node};
 use serde::{Deserialize, Serialize};
 
 use super::Context;
@@ -11,7 +11,7 @@ use super::plan::{Plan, Wish};
 use crate::{Blocker, Command, Notice, Time};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CompactionOrder {
+pub struct CompactionRequest {
     /// `None` for as many as can be made. Those that are free already count.
     pub gigabytes: Option<u32>,
     pub node: Option<Node>,
@@ -42,14 +42,14 @@ enum Stage {
 
 #[derive(Debug)]
 pub(super) struct Compaction {
-    order: CompactionOrder,
+    order: CompactionRequest,
     stage: Stage,
     /// What it has made stays in the reserve until the end, so that nothing moves in.
     progress: CompactionProgress,
 }
 
 impl Compaction {
-    pub fn new(order: CompactionOrder) -> Self {
+    pub fn new(order: CompactionRequest) -> Self {
         Self { order, stage: Stage::Choosing, progress: CompactionProgress::default() }
     }
 
@@ -82,7 +82,7 @@ impl Compaction {
 
     pub fn step(&mut self, context: &mut Context<'_>) -> Option<FrameRequest> {
         let request = self.advance(context);
-        context.commands.push(Command::Tell(Notice::Compaction(self.progress.clone())));
+        context.commands.push(Command::Emit(Notice::Compaction(self.progress.clone())));
         request
     }
 
@@ -117,7 +117,7 @@ impl Compaction {
                 context.plan.to_release.extend(&lost);
                 self.progress.made.iter().for_each(|&id| context.plan.keep_free(id, now));
                 self.note_blockers(context.plan, wish, now);
-                let taken = Blocker::Failed(hugepaged_abi::Refusal::NotHeld);
+                let taken = Blocker::Failed(hugepaged_types::Refusal::NotHeld);
                 self.progress.blocked.extend(lost.into_iter().map(|id| (id, taken)));
                 self.finish(Ok(()), context.plan);
             }

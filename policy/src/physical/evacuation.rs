@@ -1,6 +1,6 @@
 //! Empties one physical gigabyte into our reserve, a few blocks a request.
 
-use hugepaged_abi::{
+use hugepaged_types::{
     Bytes, EvacuationStep, FrameReply, FrameRequest, GigabyteId, REGIONS_PER_GIGABYTE, Refusal,
 };
 

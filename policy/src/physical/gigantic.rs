@@ -4,9 +4,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hugepaged_abi::{
-    Bytes, FrameReply, FrameRequest, Node, Placement, ProcessId, PromotionOrder,
-    REGIONS_PER_GIGABYTE, Refusal, Region, Reply, Request, Site,
+use hugepaged_types::{
+    Bytes, Destination, FrameReply, FrameRequest, Node, Placement, ProcessId, PromotionRequest,
+    REGIONS_PER_GIGABYTE, Refusal, Region, Reply, Request,
 };
 
 use super::anchors::Anchor;
@@ -231,7 +231,7 @@ impl Project {
                 };
                 promotion::spend(order, process, ledger, conditions);
                 process.order_promotion(
-                    PromotionOrder { site: Site::Held(block), ..order },
+                    PromotionRequest { site: Destination::Held(block), ..order },
                     Cause::Gigantic,
                 );
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::mem;
 
-use hugepaged_abi::{FrameReply, FrameRequest, Group, GroupResize};
+use hugepaged_types::{FrameReply, FrameRequest, Group, GroupResize};
 
 use super::Context;
 use super::table_pool::Stock;

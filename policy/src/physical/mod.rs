@@ -16,9 +16,9 @@ mod transfer_timer;
 
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Census, FrameReply, FrameRequest, ProcessId, Reply, Request};
+use hugepaged_types::{Bytes, Census, FrameReply, FrameRequest, ProcessId, Reply, Request};
 
-pub use compaction::{CompactionOrder, CompactionProgress};
+pub use compaction::{CompactionProgress, CompactionRequest};
 pub use plan::Blocker;
 
 use self::coalescing::Coalescer;
@@ -132,7 +132,7 @@ impl Physical {
         self.due = Some(now);
     }
 
-    pub fn start_compaction(&mut self, order: CompactionOrder, now: Time) {
+    pub fn start_compaction(&mut self, order: CompactionRequest, now: Time) {
         self.compaction.get_or_insert_with(|| Compaction::new(order));
         self.plan.forget_count();
         self.hasten(now);
@@ -200,7 +200,7 @@ impl Physical {
             self.coalescer.review(&mut context);
         }
         if let Some((request, user)) = self.next_request(&mut context) {
-            context.commands.push(Command::AskFrames(request.clone()));
+            context.commands.push(Command::SubmitFrames(request.clone()));
             self.outstanding = Some((request, user, now));
         }
         let Context { ordered, wake, .. } = context;
@@ -235,7 +235,7 @@ impl Physical {
         let now = context.conditions.now;
         if let FrameReply::Evacuated(result) = reply {
             context.conditions.spend_rate(result.copied);
-            context.commands.push(Command::Tell(Notice::Evacuated(result)));
+            context.commands.push(Command::Emit(Notice::Evacuated(result)));
         }
         match (&request, reply, user) {
             (FrameRequest::Release(gigabyte), ..) => context.plan.released(*gigabyte),

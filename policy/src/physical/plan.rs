@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Census, Gigabyte, GigabyteId, Node, Refusal};
+use hugepaged_types::{Bytes, Census, Gigabyte, GigabyteId, Node, Refusal};
 
 use super::anchors::Anchors;
 use super::terrain::Terrain;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hugepaged_abi::{
-    Bytes, FaultSize, FrameReply, FrameRequest, Holding, Node, REGIONS_PER_GIGABYTE,
+use hugepaged_types::{
+    Bytes, FaultSize, FrameReply, FrameRequest, Node, REGIONS_PER_GIGABYTE, ReservedBlocks,
 };
 
 use super::Context;
@@ -30,7 +30,7 @@ struct Demand {
 
 #[derive(Debug, Default)]
 struct Shelf {
-    holding: Holding,
+    holding: ReservedBlocks,
     poll_at: Time,
 }
 
@@ -58,7 +58,7 @@ impl Shelf {
         if dirty > 0 && zeroing.allows(now) {
             let bytes = Bytes::regions(dirty);
             zeroing.spend(bytes, now);
-            context.commands.push(Command::Tell(Notice::Zeroing(bytes)));
+            context.commands.push(Command::Emit(Notice::Zeroing(bytes)));
             return Some(dirty);
         } else if dirty > 0 {
             let ready_at = zeroing.ready_at();
@@ -68,8 +68,11 @@ impl Shelf {
     }
 
     fn of(reply: &FrameReply, now: Time) -> Self {
-        let holding =
-            if let FrameReply::Holds(holding) = reply { *holding } else { Holding::default() };
+        let holding = if let FrameReply::Reserved(holding) = reply {
+            *holding
+        } else {
+            ReservedBlocks::default()
+        };
         Self { holding, poll_at: now + POLL }
     }
 }
@@ -133,7 +136,7 @@ impl Reserve {
                 let wanted =
                     self.demand.get(&node).map_or(0, |demand| demand.loose.whole_regions());
                 let blocks = wanted.try_into().unwrap_or(u16::MAX);
-                return Some(FrameRequest::Stock { node, blocks, zero });
+                return Some(FrameRequest::ReserveBlocks { node, blocks, zero });
             }
         }
         for Spare { site, shelf, .. } in &self.spares {
@@ -174,8 +177,8 @@ impl Reserve {
     pub fn take(&mut self, request: &FrameRequest, reply: &FrameReply, context: &mut Context<'_>) {
         let shelf = Shelf::of(reply, context.conditions.now);
         match *request {
-            FrameRequest::Stock { node, blocks: 0, .. } => _ = self.stocks.remove(&node),
-            FrameRequest::Stock { node, .. } => _ = self.stocks.insert(node, shelf),
+            FrameRequest::ReserveBlocks { node, blocks: 0, .. } => _ = self.stocks.remove(&node),
+            FrameRequest::ReserveBlocks { node, .. } => _ = self.stocks.insert(node, shelf),
             FrameRequest::Evacuate(ref step) => self.spares.retain_mut(|spare| {
                 spare.site.source() != step.source || spare.site.take(reply, context).is_ok()
             }),

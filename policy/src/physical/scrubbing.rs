@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Block, Bytes, FrameReply, FrameRequest};
+use hugepaged_types::{Block, Bytes, FrameReply, FrameRequest};
 
 use super::Context;
 use crate::{Command, Notice, Time};
@@ -30,7 +30,8 @@ pub(super) struct Scrubber {
 impl Scrubber {
     pub fn step(&mut self, context: &mut Context<'_>) -> Option<FrameRequest> {
         let conditions = &*context.conditions;
-        let is_wanted = conditions.settings.hypervisor.zero_free && conditions.host.can_scrub;
+        let is_wanted =
+            conditions.settings.hypervisor.zero_free && conditions.host.can_zero_free_pages;
         if !(is_wanted && conditions.is_acting()) {
             return None;
         }
@@ -42,15 +43,15 @@ impl Scrubber {
         }
         let (from, _) = self.sweep?;
         let is_paid = context.has_come(conditions.zeroing_rate.ready_at());
-        is_paid.then_some(FrameRequest::Scrub { from, blocks: STEP_BLOCKS })
+        is_paid.then_some(FrameRequest::ZeroFreePages { from, blocks: STEP_BLOCKS })
     }
 
     pub fn take(&mut self, reply: &FrameReply, context: &mut Context<'_>) {
         let now = context.conditions.now;
         let Some((_, began)) = self.sweep.take() else { return };
-        if let FrameReply::Scrubbed(step) = reply {
+        if let FrameReply::FreePagesZeroed(step) = reply {
             context.conditions.zeroing_rate.spend(step.examined, now);
-            context.commands.push(Command::Tell(Notice::Scrubbed(step.cleared)));
+            context.commands.push(Command::Emit(Notice::FreePagesZeroed(step.cleared)));
             self.sweep = step.next.map(|next| (next, began));
         }
         self.earliest = now + MIN_REST.max(now.since(began) * REST_FACTOR);

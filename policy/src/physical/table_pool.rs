@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_abi::{FrameReply, FrameRequest, Node, NodeSet, PAGES_PER_REGION};
+use hugepaged_types::{FrameReply, FrameRequest, Node, NodeSet, PAGES_PER_REGION};
 
 use super::Context;
 use crate::backoff::Backoff;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Cpu, FrameReply, FrameRequest, Transfer};
+use hugepaged_types::{Cpu, FrameReply, FrameRequest, Transfer};
 
 use super::Context;
 use crate::replicas::{self, grouping};

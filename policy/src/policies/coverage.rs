@@ -3,7 +3,7 @@
 
 use std::cmp::Reverse;
 
-use hugepaged_abi::{Bytes, ProcessId};
+use hugepaged_types::{Bytes, ProcessId};
 
 use super::{Contender, Policy};
 

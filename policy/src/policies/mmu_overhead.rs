@@ -1,7 +1,7 @@
 //! HawkEye's fairness (sections 2.3 and 3.4 of the paper): the process that loses the most time to
 //! page walks goes first. Processes that suffer alike are peers, and share by weight.
 
-use hugepaged_abi::{Bytes, ProcessId, Share};
+use hugepaged_types::{Bytes, ProcessId, Share};
 
 use super::{Contender, Policy};
 use crate::{Overhead, OverheadSource};

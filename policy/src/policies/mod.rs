@@ -4,7 +4,7 @@ mod coverage;
 mod mmu_overhead;
 mod sequential;
 
-use hugepaged_abi::{Bytes, ProcessId, Share};
+use hugepaged_types::{Bytes, ProcessId, Share};
 
 use crate::process::Process;
 use crate::regions::{RegionTable, Slot};

@@ -1,7 +1,7 @@
 //! The baseline, in khugepaged's order: the oldest process first, from its lowest address up,
 //! whether the memory is hot or not.
 
-use hugepaged_abi::ProcessId;
+use hugepaged_types::ProcessId;
 
 use super::{Contender, Policy};
 use crate::regions::{RegionTable, Slot};

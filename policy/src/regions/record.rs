@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Access, Barrier, Bytes, PAGES_PER_REGION, Refusal, Region, RegionSample};
+use hugepaged_types::{
+    Access, Bytes, PAGES_PER_REGION, Refusal, Region, RegionSample, VmaExclusion,
+};
 
 use super::access_map::{Links, bucket_of};
 use crate::backoff::cool_down;
@@ -151,7 +153,7 @@ impl Record {
         self.blind = sample.access == Access::Unknowable;
         self.shared = sample.shared > 0;
         self.obstacle = match sample {
-            RegionSample { barrier: Some(barrier), .. } => Some((*barrier).into()),
+            RegionSample { exclusion: Some(exclusion), .. } => Some((*exclusion).into()),
             RegionSample { lazy_free: 1.., .. } => Some(State::LazyFree),
             RegionSample { shared: 1.., merged: true, .. } => Some(State::Merged),
             RegionSample { shared: 1.., .. } => Some(State::Shared),
@@ -282,7 +284,7 @@ impl Record {
             Err(Refusal::LazyFree) => self.strike(now, State::LazyFree),
             Err(Refusal::NodeFull) => self.strike(now, State::NodeFull),
             Err(Refusal::Pinned) => self.strike(now, State::Pinned),
-            Err(Refusal::Barred(barrier)) => self.strike(now, barrier.into()),
+            Err(Refusal::Excluded(exclusion)) => self.strike(now, exclusion.into()),
             Err(
                 Refusal::Unexplained
                 | Refusal::NotHuge
@@ -349,7 +351,7 @@ impl Record {
             Some(State::Shared)
         } else if self.holds_tables {
             Some(State::GuestTables)
-        } else if self.obstacle == Some(Barrier::Userfaultfd.into()) {
+        } else if self.obstacle == Some(VmaExclusion::Userfaultfd.into()) {
             self.obstacle
         } else {
             (self.rest_reason == State::Refused && now < self.rest_until.time())

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::mem;
 use std::num::NonZeroU32;
 
-use hugepaged_abi::{Bytes, Region, RegionSample, Span};
+use hugepaged_types::{Bytes, Region, RegionSample, Span};
 
 use super::access_map::{AccessMap, End};
 use super::{Criteria, Record};
 use crate::State;
 
-/// A record's place in its table. Valid until the next survey.
+/// A record's place in its table. Valid until the next scan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Slot(NonZeroU32);
 
@@ -307,7 +307,7 @@ impl RegionTable {
         Some(self.update(self.find(region)?, criteria, change))
     }
 
-    /// Makes `span` hold what a survey found there. Returns whether any region changed its state.
+    /// Makes `span` hold what a scan found there. Returns whether any region changed its state.
     pub fn merge(&mut self, span: Span, samples: &[RegionSample], criteria: &Criteria) -> bool {
         let known = self.position(span.start)..self.position(span.end);
         let newcomers = samples.len().saturating_sub(known.len() + self.vacant.len());
@@ -366,7 +366,7 @@ impl RegionTable {
 mod tests {
     use std::time::Duration;
 
-    use hugepaged_abi::Access;
+    use hugepaged_types::Access;
     use proptest::prelude::*;
 
     use super::*;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Replica, Share};
+use hugepaged_types::{Replica, Share};
 
 use crate::Time;
 use crate::overhead::Meter;

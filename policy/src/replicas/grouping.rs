@@ -7,7 +7,7 @@ pub(super) mod tests;
 use std::collections::BTreeMap;
 use std::iter;
 
-use hugepaged_abi::{Cpu, MAX_GROUPS, Transfer};
+use hugepaged_types::{Cpu, MAX_GROUPS, Transfer};
 
 use super::Groups;
 

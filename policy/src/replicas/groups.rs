@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use hugepaged_abi::{Cpu, Group, MAX_CPUS, MAX_GROUPS, Node};
+use hugepaged_types::{Cpu, Group, MAX_CPUS, MAX_GROUPS, Node};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct VcpuGroup {

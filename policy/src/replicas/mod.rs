@@ -8,7 +8,7 @@ mod replicator;
 mod state;
 mod wish;
 
-use hugepaged_abi::{Bytes, ProcessId, ReplicaLayout, ReplicaOrder, Reply, Survey};
+use hugepaged_types::{Bytes, ProcessId, ReplicaLayout, ReplicaRequest, Reply, ScanResult};
 
 pub use balance::ReplicaUpkeep;
 pub(crate) use groups::Groups;
@@ -43,7 +43,7 @@ pub(crate) fn due(process: &Process, conditions: &Conditions) -> Option<Time> {
 }
 
 /// The order that is due, if one is.
-pub(crate) fn order(process: &mut Process, conditions: &Conditions) -> Option<ReplicaOrder> {
+pub(crate) fn order(process: &mut Process, conditions: &Conditions) -> Option<ReplicaRequest> {
     let replicator = process.replicator.as_ref()?;
     let (_, order) = replicator.next(process, conditions).filter(|it| it.0 <= conditions.now)?;
     let verdict = replicator.verdict(process, conditions);
@@ -62,18 +62,18 @@ impl Engine {
         self.conditions.groups.all()
     }
 
-    pub(crate) fn note_for_replicas(&mut self, id: ProcessId, survey: &Survey) {
+    pub(crate) fn note_for_replicas(&mut self, id: ProcessId, scan: &ScanResult) {
         let Self { conditions, processes, commands, .. } = self;
         let Some(process) = processes.get_mut(&id) else { return };
         if !process.settings.replicates_tables && !process.is_replicated() {
             return process.replicator = None;
         }
         let mut replicator = process.replicator.take().unwrap_or_default();
-        replicator.note(survey, conditions.now);
+        replicator.note(scan, conditions.now);
         let is_chosen = matches!(replicator.wish(process, conditions), Err(ReplicaState::DryRun));
         if replicator.is_newly_chosen(is_chosen) {
             let change = ReplicaChange::Refused(ReplicaState::DryRun);
-            commands.push(Command::Tell(Notice::Replicas {
+            commands.push(Command::Emit(Notice::Replicas {
                 process: id,
                 change,
                 size: Bytes::ZERO,
@@ -82,14 +82,14 @@ impl Engine {
         process.replicator = Some(replicator);
     }
 
-    pub(crate) fn take_replicas(&mut self, id: ProcessId, order: &ReplicaOrder, reply: &Reply) {
+    pub(crate) fn take_replicas(&mut self, id: ProcessId, order: &ReplicaRequest, reply: &Reply) {
         let Self { conditions, processes, commands, physical, .. } = self;
         let Some(process) = processes.get_mut(&id) else { return };
         let Some(mut replicator) = process.replicator.take() else { return };
         let census = if let Reply::Replicas(census) = reply { Some(census) } else { None };
         let notices = replicator.take(id, order, census, process, conditions);
         process.replicator = Some(replicator);
-        commands.extend(notices.into_iter().map(Command::Tell));
+        commands.extend(notices.into_iter().map(Command::Emit));
         if !conditions.groups.all().is_empty() {
             physical.check_table_pool(conditions.now);
         }

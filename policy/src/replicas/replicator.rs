@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{
-    Bytes, ProcessId, Replica, ReplicaCensus, ReplicaLayout, ReplicaOrder, Survey, VirtAddr,
+use hugepaged_types::{
+    Bytes, ProcessId, Replica, ReplicaCensus, ReplicaLayout, ReplicaRequest, ScanResult, VirtAddr,
 };
 
 use super::balance::Balance;
@@ -105,8 +105,8 @@ impl Replicator {
         self.live.is_some()
     }
 
-    pub fn note(&mut self, survey: &Survey, now: Time) {
-        self.sightings.note_nodes(survey.footprint.running_on, now);
+    pub fn note(&mut self, scan: &ScanResult, now: Time) {
+        self.sightings.note_nodes(scan.footprint.running_on, now);
     }
 
     pub fn wish(&self, process: &Process, conditions: &Conditions) -> Result<Wish, ReplicaState> {
@@ -130,9 +130,13 @@ impl Replicator {
     }
 
     /// The next order, and when it is due.
-    pub fn next(&self, process: &Process, conditions: &Conditions) -> Option<(Time, ReplicaOrder)> {
+    pub fn next(
+        &self,
+        process: &Process,
+        conditions: &Conditions,
+    ) -> Option<(Time, ReplicaRequest)> {
         let (due, order) = if self.verdict(process, conditions).is_some() {
-            (Time::default(), ReplicaOrder::Stop)
+            (Time::default(), ReplicaRequest::Stop)
         } else {
             let work = self.wish(process, conditions).ok().and_then(|it| self.work(it, conditions));
             let needs_cpus = conditions.group_source() != GroupSource::Off
@@ -141,20 +145,20 @@ impl Replicator {
             match (work, look) {
                 // A long fill must not keep the costs from being weighed.
                 (Some((due, _)), Some(look)) if look < due.max(conditions.now) => {
-                    (look, ReplicaOrder::Look)
+                    (look, ReplicaRequest::Query)
                 }
-                (None, look) => (look?, ReplicaOrder::Look),
+                (None, look) => (look?, ReplicaRequest::Query),
                 (Some(work), _) => work,
             }
         };
         Some((due.max(self.failures.until()), order))
     }
 
-    fn work(&self, wish: Wish, conditions: &Conditions) -> Option<(Time, ReplicaOrder)> {
+    fn work(&self, wish: Wish, conditions: &Conditions) -> Option<(Time, ReplicaRequest)> {
         let Wish { layout, max_tables } = wish;
         let is_stocked =
             !matches!(&layout, ReplicaLayout::Groups(all) if all.len() > conditions.stocked_groups);
-        let start = |due, layout| Some((due, ReplicaOrder::Start { layout, max_tables }));
+        let start = |due, layout| Some((due, ReplicaRequest::Start { layout, max_tables }));
         let Some(live) = &self.live else {
             return start(self.retry.until(), layout).filter(|_| is_stocked);
         };
@@ -163,7 +167,7 @@ impl Replicator {
         {
             start(Time::default(), layout)
         } else if let Some(from) = live.filling {
-            Some((conditions.table_rate.ready_at(), ReplicaOrder::Fill { from, max_tables }))
+            Some((conditions.table_rate.ready_at(), ReplicaRequest::Fill { from, max_tables }))
         } else if max_tables != live.max_tables {
             start(Time::default(), live.layout.clone())
         } else {
@@ -175,14 +179,14 @@ impl Replicator {
     pub(super) fn take(
         &mut self,
         id: ProcessId,
-        order: &ReplicaOrder,
+        order: &ReplicaRequest,
         census: Option<&ReplicaCensus>,
         process: &Process,
         conditions: &mut Conditions,
     ) -> Vec<Notice> {
         let now = conditions.now;
         let tell = |change, size| Notice::Replicas { process: id, change, size };
-        let is_start = matches!(order, ReplicaOrder::Start { .. });
+        let is_start = matches!(order, ReplicaRequest::Start { .. });
         let Some(census) = census else {
             self.failures.fail(now);
             let state = ReplicaState::Unexplained;
@@ -212,7 +216,7 @@ impl Replicator {
         if refusal.is_some() {
             // Those that it has are not the ones that it should have.
             self.doom(refusal);
-        } else if let ReplicaOrder::Start { layout, max_tables } = order
+        } else if let ReplicaRequest::Start { layout, max_tables } = order
             && self.started(layout, *max_tables, now)
         {
             notices.push(tell(ReplicaChange::Made, size_of_all(&census.replicas)));
@@ -247,13 +251,13 @@ impl Replicator {
 
     fn counted(
         &mut self,
-        order: &ReplicaOrder,
+        order: &ReplicaRequest,
         census: &ReplicaCensus,
         process: &Process,
         conditions: &mut Conditions,
     ) -> ReplicaUpkeep {
         let now = conditions.now;
-        if *order == ReplicaOrder::Look {
+        if *order == ReplicaRequest::Query {
             self.look_at = now + LOOK_INTERVAL;
         }
         // Replicas that we do not know of are those of a start whose reply was a failure.
@@ -267,14 +271,14 @@ impl Replicator {
         live.replicas.clone_from(&census.replicas);
         live.balance.charge(upkeep);
         match *order {
-            ReplicaOrder::Fill { max_tables, .. } => {
+            ReplicaRequest::Fill { max_tables, .. } => {
                 live.max_tables = max_tables;
                 live.filled(census.next, now);
                 conditions
                     .table_rate
                     .spend(live.size().saturating_sub(size).max(MIN_FILL_COST), now);
             }
-            ReplicaOrder::Look => {
+            ReplicaRequest::Query => {
                 if live.balance.weigh(&process.meter, now) {
                     live.doom.get_or_insert(ReplicaState::Churn);
                 } else if now.since(live.calm_since) >= CALM {
@@ -284,9 +288,9 @@ impl Replicator {
                 }
                 live.refill_if_useful(now);
             }
-            ReplicaOrder::Start { .. } => {}
+            ReplicaRequest::Start { .. } => {}
             // They are still there.
-            ReplicaOrder::Stop => _ = self.failures.fail(now),
+            ReplicaRequest::Stop => _ = self.failures.fail(now),
         }
         upkeep
     }

@@ -1,6 +1,6 @@
 //! Whether a process that is to have replicas has them, or why not.
 
-use hugepaged_abi::ReplicaRefusal;
+use hugepaged_types::ReplicaRefusal;
 
 use crate::named_states::named_states;
 

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Cpu, MAX_GROUPS, Node, NodeSet, ReplicaLayout, Share};
+use hugepaged_types::{Bytes, Cpu, MAX_GROUPS, Node, NodeSet, ReplicaLayout, Share};
 
 use super::ReplicaState;
 use crate::guards::Conditions;

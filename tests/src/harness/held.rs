@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use hugepaged_abi::Bytes;
+use hugepaged_types::Bytes;
 use procfs::PhysicalPageFlags as Flags;
 use procfs::process::{MMPermissions, Process};
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use hugepaged_abi::{Bytes, VirtAddr};
+use hugepaged_types::{Bytes, VirtAddr};
 
 /// The name of the lab kernel that we run on.
 pub fn kernel() -> Option<String> {

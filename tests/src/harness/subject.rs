@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
-use hugepaged_abi::{Bytes, Region, VirtAddr};
+use hugepaged_types::{Bytes, Region, VirtAddr};
 use procfs::PhysicalPageFlags;
 
 use super::program;

@@ -9,7 +9,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::OnceLock;
 use std::{env, fs};
 
-use hugepaged_abi::Bytes;
+use hugepaged_types::Bytes;
 
 use super::{held, program, smaps_rollup};
 

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hugepaged_abi::{
-    Access, ActionResult, Block, Bytes, Failure, FaultSize, Footprint, FrameReply, FrameRequest,
-    Governance, GuestCensus, Measurement, Node, NodeSet, PAGES_PER_REGION, PartialPages, Placement,
-    ProbeSample, ProcessId, PromotionOrder, REGIONS_PER_GIGABYTE, Refusal, Region, RegionSample,
-    Reply, Request, Share, Site, Span, Survey, VcpuNodes, WalkUnit, ZeroCount,
-};
 use hugepaged_policy::Time;
+use hugepaged_types::{
+    Access, ActionResult, Block, Bytes, Destination, Failure, FaultSize, Footprint, FrameReply,
+    FrameRequest, GuestCensus, Measurement, Node, NodeSet, PAGES_PER_REGION, PartialPages,
+    Placement, ProbeSample, ProcessId, PromotionRequest, REGIONS_PER_GIGABYTE, Refusal, Region,
+    RegionSample, Reply, Request, ScanResult, Share, Span, ThpOverride, VcpuNodes, WalkUnit,
+    ZeroCount,
+};
 
 use super::memory::Memory;
 use super::replicas::{Replication, SimHypervisor};
@@ -122,9 +123,9 @@ pub struct SimProcess {
     pub(super) regions: Vec<SimRegion>,
     resident_pages: u64,
     pub in_cgroup: bool,
-    /// Its surveys take an hour.
+    /// Its scans take an hour.
     pub hangs: bool,
-    pub governance: Governance,
+    pub governance: ThpOverride,
     pub faults_granted: u32,
     pub running_on: NodeSet,
     /// Of the one table above those of its regions.
@@ -144,7 +145,7 @@ impl SimProcess {
             resident_pages,
             in_cgroup,
             hangs: false,
-            governance: Governance::default(),
+            governance: ThpOverride::default(),
             faults_granted: 0,
             running_on: NodeSet::from_iter([Node(0)]),
             upper_table_node: Node(0),
@@ -165,7 +166,7 @@ impl SimProcess {
 
     /// Whether its next first touch gets a huge page.
     pub fn grant_fault(&mut self) -> bool {
-        let Governance { fault, fault_limit, .. } = self.governance;
+        let ThpOverride { fault, fault_limit, .. } = self.governance;
         let is_granted = matches!(fault, Some(FaultSize::Huge | FaultSize::Gigantic))
             && fault_limit.is_none_or(|limit| self.faults_granted < limit);
         self.faults_granted += u32::from(is_granted && fault_limit.is_some());
@@ -230,7 +231,7 @@ impl SimProcess {
         )
     }
 
-    fn survey(&self, from: Region, limit: usize, now: Time) -> Survey {
+    fn scan(&self, from: Region, limit: usize, now: Time) -> ScanResult {
         let all = Span { start: from, end: Region(self.regions.len() as u64) };
         let regions: Vec<_> =
             all.regions().filter_map(|region| self.sample(region, now)).take(limit).collect();
@@ -238,7 +239,7 @@ impl SimProcess {
             .last()
             .filter(|_| regions.len() == limit)
             .map_or(Region::END, |last| last.region.next());
-        Survey {
+        ScanResult {
             span: Span { start: from, end },
             regions,
             footprint: Footprint {
@@ -291,7 +292,7 @@ impl SimProcess {
 
     fn promote(
         &mut self,
-        order: PromotionOrder,
+        order: PromotionRequest,
         is_fragmented: bool,
         memory: &mut Memory,
         now: Time,
@@ -304,15 +305,19 @@ impl SimProcess {
             SimRegion { shared: true, .. } => Err(Refusal::Shared),
             _ if holes > order.max_holes => Err(Refusal::TooSparse),
             SimRegion { pinned: true, .. } => Err(Refusal::Pinned),
-            _ if is_fragmented && order.site == Site::Anywhere => Err(Refusal::NoHugePageFree),
+            _ if is_fragmented && order.site == Destination::Anywhere => {
+                Err(Refusal::NoHugePageFree)
+            }
             _ => {
                 match order.site {
-                    Site::Held(block) => {
+                    Destination::Held(block) => {
                         _ = self.place(Placement { region: order.region, block }, memory)?
                     }
-                    Site::Preferred(block) if region.block == Some(block) => {}
-                    Site::Preferred(block) => _ = self.move_to(order.region, block, false, memory),
-                    Site::Anywhere => {
+                    Destination::Preferred(block) if region.block == Some(block) => {}
+                    Destination::Preferred(block) => {
+                        _ = self.move_to(order.region, block, false, memory)
+                    }
+                    Destination::Anywhere => {
                         self.regions[index(order.region)].block = None;
                         memory.copied += Bytes::REGION;
                     }
@@ -344,7 +349,7 @@ pub struct Kernel {
     random: fastrand::Rng,
     pub pages_searched: usize,
     pub pages_audited: usize,
-    pub surveys: usize,
+    pub scans: usize,
     pub censuses: usize,
     pub regions_cleared: usize,
 }
@@ -365,7 +370,7 @@ impl Default for Kernel {
             random: fastrand::Rng::with_seed(1),
             pages_searched: 0,
             pages_audited: 0,
-            surveys: 0,
+            scans: 0,
             censuses: 0,
             regions_cleared: 0,
         }
@@ -394,10 +399,10 @@ impl Kernel {
             return (Reply::Failed(Failure::Gone), CALL_COST);
         };
         let (items, cost, reply) = match request {
-            Request::Survey { from, limit } => {
-                self.surveys += 1;
-                let survey = process.survey(*from, *limit, now);
-                (survey.regions.len(), READ_COST, Reply::Surveyed(survey))
+            Request::Scan { from, limit } => {
+                self.scans += 1;
+                let scan = process.scan(*from, *limit, now);
+                (scan.regions.len(), READ_COST, Reply::Scanned(scan))
             }
             Request::ClearAccessed(regions) | Request::ClearAccessedNoSplit(regions) => {
                 self.regions_cleared += regions.len();
@@ -459,21 +464,21 @@ impl Kernel {
                 let reply = if is_partial { Reply::PartialSplit } else { Reply::Demoted };
                 (regions.len(), PROMOTE_COST, reply(regions.iter().map(demote).collect()))
             }
-            Request::Govern(governance) => {
+            Request::OverrideThp(governance) => {
                 process.governance = *governance;
                 if governance.fault_limit.is_none() {
                     process.faults_granted = 0;
                 }
                 let granted = governance.fault_limit.map(|_| process.faults_granted);
-                (0, CALL_COST, granted.map_or(Reply::Governed, Reply::FaultsGranted))
+                (0, CALL_COST, granted.map_or(Reply::ThpOverridden, Reply::FaultsGranted))
             }
             Request::Guest(order) => (0, CALL_COST, Reply::Guest(process.visit_guest(*order))),
             Request::Replicate(order) => {
                 (1, CALL_COST, Reply::Replicas(process.replicate(order, pool_room, now)))
             }
             Request::LocateVcpus => (1, CALL_COST, Reply::Vcpus(process.vcpu_nodes.clone())),
-            Request::Rehome(homes) => {
-                (homes.len(), PROMOTE_COST, Reply::Rehomed(process.rehome(homes)))
+            Request::MigrateToNode(homes) => {
+                (homes.len(), PROMOTE_COST, Reply::MigratedToNode(process.rehome(homes)))
             }
             Request::Place(placements) | Request::Trade(placements) => {
                 let place = |&placement: &Placement| ActionResult {
@@ -510,7 +515,7 @@ impl Kernel {
                 (1, CALL_COST, Reply::Detached(process.set_leaf(*head, false)))
             }
             Request::Promote(orders) => {
-                let promote = |&order: &PromotionOrder| ActionResult {
+                let promote = |&order: &PromotionRequest| ActionResult {
                     region: order.region,
                     outcome: process.promote(order, self.is_fragmented, &mut self.memory, now),
                     took: PROMOTE_COST,
@@ -518,7 +523,7 @@ impl Kernel {
                 (orders.len(), PROMOTE_COST, Reply::Promoted(orders.iter().map(promote).collect()))
             }
         };
-        let took = if process.hangs && matches!(request, Request::Survey { .. }) {
+        let took = if process.hangs && matches!(request, Request::Scan { .. }) {
             Duration::from_secs(3600)
         } else {
             CALL_COST + cost * u32::try_from(items).unwrap()

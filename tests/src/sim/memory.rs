@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{
-    Block, Bytes, Census, EvacuationStep, FrameReply, FrameRequest, Gigabyte, GigabyteId, Holding,
-    Node, PAGES_PER_REGION, REGIONS_PER_GIGABYTE, Refusal, Scrubbed, StepResult, Zone,
+use hugepaged_types::{
+    Block, Bytes, Census, EvacuationStep, FrameReply, FrameRequest, FreePagesZeroed, Gigabyte,
+    GigabyteId, Node, NodeRange, PAGES_PER_REGION, REGIONS_PER_GIGABYTE, Refusal, ReservedBlocks,
+    StepResult,
 };
 
 const BLOCKS: usize = REGIONS_PER_GIGABYTE as usize;
@@ -28,7 +29,7 @@ impl SimBlock {
 #[derive(Debug, Default)]
 pub struct Memory {
     pub blocks: Vec<SimBlock>,
-    pub loose: Holding,
+    pub loose: ReservedBlocks,
     pub copied: Bytes,
     pub zeroed: Bytes,
 }
@@ -67,7 +68,7 @@ impl Memory {
         let reply = match *request {
             FrameRequest::Count => FrameReply::Counted(Census {
                 gigabytes: self.blocks.chunks(BLOCKS).map(count).collect(),
-                zones: vec![Zone {
+                zones: vec![NodeRange {
                     node: Node(0),
                     blocks: Block(0)..Block(self.blocks.len() as u64),
                 }],
@@ -81,7 +82,7 @@ impl Memory {
                     blocks.iter().map(|b| u16::from(of(b))).sum()
                 };
                 let blocks = self.gigabyte(gigabyte);
-                FrameReply::Holds(Holding {
+                FrameReply::Reserved(ReservedBlocks {
                     held: sum(|b| b.held, blocks),
                     zeroed: sum(|b| b.zeroed, blocks),
                 })
@@ -90,24 +91,24 @@ impl Memory {
                 self.gigabyte(gigabyte)
                     .iter_mut()
                     .for_each(|b| (b.held, b.zeroed) = (false, false));
-                FrameReply::Holds(Holding::default())
+                FrameReply::Reserved(ReservedBlocks::default())
             }
             FrameRequest::PoolTables(_) => FrameReply::TablePool(Vec::new()),
             FrameRequest::PoolGroups(_)
             | FrameRequest::ListCpus
             | FrameRequest::TimeTransfers(_) => unreachable!("the kernel answers these"),
-            FrameRequest::Scrub { from, blocks } => {
+            FrameRequest::ZeroFreePages { from, blocks } => {
                 let end = self.blocks.len().min(block_at(from) + usize::from(blocks));
                 let examined = Bytes::regions((end - block_at(from)) as u64);
                 self.zeroed += examined;
                 let next = (end < self.blocks.len()).then_some(Block(end as u64));
-                FrameReply::Scrubbed(Scrubbed { next, examined, cleared: examined })
+                FrameReply::FreePagesZeroed(FreePagesZeroed { next, examined, cleared: examined })
             }
-            FrameRequest::Stock { blocks, zero, .. } => {
+            FrameRequest::ReserveBlocks { blocks, zero, .. } => {
                 let zeroed = blocks.min(self.loose.zeroed + zero);
                 self.zeroed += Bytes::regions(zeroed.saturating_sub(self.loose.zeroed));
-                self.loose = Holding { held: blocks, zeroed };
-                FrameReply::Holds(self.loose)
+                self.loose = ReservedBlocks { held: blocks, zeroed };
+                FrameReply::Reserved(self.loose)
             }
         };
         let work = (self.copied + self.zeroed).saturating_sub(work);
@@ -158,7 +159,7 @@ fn count(blocks: &[SimBlock]) -> Gigabyte {
         movable: sum(|block| block.movable),
         unmovable: sum(|block| block.unmovable),
         held: sum(|block| if block.held { PAGES_PER_REGION } else { 0 }),
-        spoilt: std::array::from_fn(|word| {
+        unmovable_blocks: std::array::from_fn(|word| {
             (0..64).map(|bit| u64::from(blocks[word * 64 + bit].unmovable > 0) << bit).sum()
         }),
         ..Gigabyte::default()

@@ -10,10 +10,10 @@ mod tape;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::{Bytes, DomainId, MemoryReading, ProcessId, Region, Usage};
 use hugepaged_policy::{
     Action, Command, Engine, Event, Host, Notice, ProcessSettings, Settings, State, Time,
 };
+use hugepaged_types::{Bytes, DomainId, MemoryReading, ProcessId, Region, Usage};
 
 pub use kernel::{Kernel, SimProcess, SimRegion};
 pub use memory::Memory;
@@ -76,7 +76,7 @@ impl Sim {
         sim.send(Event::Host(Host {
             can_promote: true,
             splitting_frees: true,
-            can_govern: true,
+            can_override_thp: true,
             can_reserve: true,
             can_move: true,
             has_gigantic_pages: true,
@@ -170,17 +170,17 @@ impl Sim {
         }
         for command in commands {
             match command {
-                Command::Ask(id, request) => {
+                Command::Submit(id, request) => {
                     let (reply, took) = self.kernel.execute(id, &request, self.now);
                     self.replies.insert((self.now + took, Some(id)), Event::Replied(id, reply));
                 }
-                Command::AskFrames(request) => {
+                Command::SubmitFrames(request) => {
                     let (reply, took) = self.kernel.execute_on_frames(&request);
                     self.replies.insert((self.now + took, None), Event::FramesReplied(reply));
                 }
                 // Batches take effect as they are asked for, so there is nothing left to cut short.
                 Command::Cancel(_) => {}
-                Command::Tell(notice) => self.notices.push((self.now, notice)),
+                Command::Emit(notice) => self.notices.push((self.now, notice)),
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Where a simulated process's regions lie. One that has no block is scattered, outside the model.
 
-use hugepaged_abi::{
+use hugepaged_types::{
     Block, Bytes, Frame, LayoutSlice, MoveResult, Region, RegionLayout, Run, RunLengths, Span,
 };
 

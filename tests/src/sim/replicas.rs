@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hugepaged_abi::{
-    Block, Cpu, FrameReply, Group, GroupBlock, GroupResize, Node, PAGES_PER_REGION, Region,
-    Rehomed, Replica, ReplicaCensus, ReplicaLayout, ReplicaOrder, ReplicaRefusal, Transfer,
-};
 use hugepaged_policy::Time;
+use hugepaged_types::{
+    Block, Cpu, FrameReply, Group, GroupBlock, GroupResize, MigratedToNode, Node, PAGES_PER_REGION,
+    Region, Replica, ReplicaCensus, ReplicaLayout, ReplicaRefusal, ReplicaRequest, Transfer,
+};
 
 use super::kernel::{Kernel, SimProcess, index};
 
@@ -50,32 +50,32 @@ impl SimProcess {
     /// `pool_room` is the tables that the fullest group's blocks have left.
     pub(super) fn replicate(
         &mut self,
-        order: &ReplicaOrder,
+        order: &ReplicaRequest,
         pool_room: u32,
         now: Time,
     ) -> ReplicaCensus {
         let (own, mut census) = (&mut self.replication, ReplicaCensus::default());
         match (order, &mut own.replicas) {
-            (ReplicaOrder::Stop, replicas) => *replicas = None,
-            (ReplicaOrder::Start { .. }, _) if own.refusal.is_some() => {
+            (ReplicaRequest::Stop, replicas) => *replicas = None,
+            (ReplicaRequest::Start { .. }, _) if own.refusal.is_some() => {
                 census.refusal = own.refusal
             }
-            (ReplicaOrder::Start { layout, .. }, Some(it))
+            (ReplicaRequest::Start { layout, .. }, Some(it))
                 if it.layout.has_same_replicas(layout) =>
             {
                 it.layout = layout.clone()
             }
-            (ReplicaOrder::Start { layout: ReplicaLayout::Groups(_), .. }, _)
+            (ReplicaRequest::Start { layout: ReplicaLayout::Groups(_), .. }, _)
                 if pool_room < ROOT_TABLES =>
             {
                 census.refusal = Some(ReplicaRefusal::NoMemory)
             }
-            (ReplicaOrder::Start { layout, .. }, replicas) => {
+            (ReplicaRequest::Start { layout, .. }, replicas) => {
                 let each = Replica { tables: ROOT_TABLES, ..Replica::default() };
                 *replicas =
                     Some(SimReplicas { layout: layout.clone(), each, copied: 0, counted_at: now });
             }
-            (&ReplicaOrder::Fill { from, max_tables }, Some(it)) => {
+            (&ReplicaRequest::Fill { from, max_tables }, Some(it)) => {
                 own.fill_steps += 1;
                 let end = self.regions.len().min(index(Region::containing(from)) + FILL_STEP);
                 let on_base = self.regions[..end].iter().filter(|r| r.resident > 0 && !r.huge);
@@ -90,7 +90,7 @@ impl SimProcess {
                 it.each.borrowed += u64::from(missing - made);
                 census.next = (end < self.regions.len()).then_some(Region(end as u64).start());
             }
-            (ReplicaOrder::Look | ReplicaOrder::Fill { .. }, _) => {}
+            (ReplicaRequest::Query | ReplicaRequest::Fill { .. }, _) => {}
         }
         if let Some(it) = &mut own.replicas {
             let millis = u64::try_from(now.since(it.counted_at).as_millis()).unwrap();
@@ -102,12 +102,12 @@ impl SimProcess {
         ReplicaCensus { running_on: own.running_on.clone(), ..census }
     }
 
-    pub(super) fn rehome(&mut self, homes: &[(Region, Node)]) -> Rehomed {
-        let mut result = Rehomed::default();
+    pub(super) fn rehome(&mut self, homes: &[(Region, Node)]) -> MigratedToNode {
+        let mut result = MigratedToNode::default();
         for &(region, node) in homes {
             match &mut self.regions[index(region)] {
                 model if model.node == node => {}
-                model if model.pinned => result.astray += u32::from(model.resident),
+                model if model.pinned => result.misplaced += u32::from(model.resident),
                 model => {
                     (model.node, result.moved) = (node, result.moved + u32::from(model.resident))
                 }

@@ -1,7 +1,7 @@
 //! A simulated process's page tables: one for each region, and one above them.
 
-use hugepaged_abi::{
-    GuestCensus, GuestOrder, Level, Node, Refusal, Region, Table, TableCensus, TableMove,
+use hugepaged_types::{
+    GuestCensus, GuestRequest, Level, Node, Refusal, Region, Table, TableCensus, TableMove,
     TablePlacement, TablesMoved, VirtAddr,
 };
 
@@ -23,7 +23,7 @@ fn table(address: VirtAddr, level: Level, node: Node, children: &[(Node, u16)]) 
 
 impl SimProcess {
     /// The guest faults all its tables in again at once.
-    pub(super) fn visit_guest(&mut self, order: GuestOrder) -> Option<GuestCensus> {
+    pub(super) fn visit_guest(&mut self, order: GuestRequest) -> Option<GuestCensus> {
         let (guest, tables) = (self.guest.as_mut()?, self.regions.len().try_into().unwrap());
         self.credit = order.credit.unwrap_or(self.credit);
         if let Some(placement) = order.placement {

@@ -1,9 +1,9 @@
 //! A simulation as a service with a config, recorded as the daemon would.
 
-use hugepaged_abi::{DomainId, ProcessId};
 use hugepaged_config::{Config, Facts, Scope};
 use hugepaged_policy::{Command, Event, ProcessSettings, Time};
 use hugepaged_recording::{Encoder, Ending, Entry, Header, MAX_FILE_BYTES, Sighting};
+use hugepaged_types::{DomainId, ProcessId};
 
 pub struct Tape {
     pub config: Config,

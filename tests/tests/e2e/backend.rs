@@ -3,14 +3,14 @@
 use std::path::Path;
 use std::thread::available_parallelism;
 
-use hugepaged_abi::{
-    Access, Barrier, Bytes, Failure, PromotionOrder, Refusal, Region, RegionSample, Reply, Request,
-    Site,
-};
 use hugepaged_kernel::{Backend, Cancel, Options, SamplerChoice, Target};
 use hugepaged_tests::harness::{Subject, eventually, smaps_rollup, splitting_frees};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
+use hugepaged_types::{
+    Access, Bytes, Destination, Failure, PromotionRequest, Refusal, Region, RegionSample, Reply,
+    Request, VmaExclusion,
+};
 
 struct Bench {
     backend: Backend,
@@ -36,12 +36,12 @@ fn with_each_backend(regions: u64, test: impl Fn(&Bench, &mut Subject)) {
     }
 }
 
-fn order(index: u64, max_holes: u16) -> PromotionOrder {
-    PromotionOrder {
+fn order(index: u64, max_holes: u16) -> PromotionRequest {
+    PromotionRequest {
         region: Subject::region(index),
         max_holes,
         may_reclaim: true,
-        site: Site::Anywhere,
+        site: Destination::Anywhere,
     }
 }
 
@@ -51,19 +51,16 @@ impl Bench {
     }
 
     /// The arena's regions, and the number of requests that it took.
-    fn survey(&self, limit: usize) -> (Vec<RegionSample>, usize) {
+    fn scan(&self, limit: usize) -> (Vec<RegionSample>, usize) {
         let (mut from, mut samples, mut requests) = (Region::FIRST, Vec::new(), 0);
         while from != Region::END {
-            let Reply::Surveyed(survey) = self.ask(Request::Survey { from, limit }) else {
-                panic!()
-            };
+            let Reply::Scanned(scan) = self.ask(Request::Scan { from, limit }) else { panic!() };
             samples.extend(
-                survey
-                    .regions
+                scan.regions
                     .iter()
                     .filter(|s| (Subject::region(0)..Subject::region(1 << 24)).contains(&s.region)),
             );
-            (from, requests) = (survey.span.end, requests + 1);
+            (from, requests) = (scan.span.end, requests + 1);
         }
         (samples, requests)
     }
@@ -97,7 +94,7 @@ fn the_best_sampler_that_the_kernel_has_is_chosen() {
 }
 
 #[test]
-fn a_survey_counts_pages_and_takes_the_zero_page_for_a_hole() {
+fn a_scan_counts_pages_and_takes_the_zero_page_for_a_hole() {
     needs_real_kernel!();
     with_each_backend(6, |bench, subject| {
         subject.fill(0..2, 512);
@@ -106,7 +103,7 @@ fn a_survey_counts_pages_and_takes_the_zero_page_for_a_hole() {
         subject.advise(1..2, libc::MADV_COLLAPSE);
         for limit in [1, 4096] {
             let found: Vec<_> = bench
-                .survey(limit)
+                .scan(limit)
                 .0
                 .iter()
                 .map(|s| (s.region, s.resident, s.huge, s.shared))
@@ -128,7 +125,7 @@ fn the_huge_zero_page_is_a_hole_too() {
         let memory = std::fs::File::open(format!("/proc/{}/mem", subject.pid())).unwrap();
         std::os::unix::fs::FileExt::read_exact_at(&memory, &mut [0], Subject::region(0).start().0)
             .unwrap();
-        assert_eq!(bench.survey(4096).0, []);
+        assert_eq!(bench.scan(4096).0, []);
     });
 }
 
@@ -194,12 +191,12 @@ fn case_25_lazily_freed_pages_are_holes_and_are_never_made_dirty() {
     needs_real_kernel!();
     with_each_backend(3, |bench, subject| {
         subject.fill(0..2, 512);
-        bench.survey(4096);
+        bench.scan(4096);
         subject.order(Order::FreeLazily { regions: 0..2, keep: 112 });
         let lazy_free = smaps_rollup(subject.pid(), "LazyFree");
         assert_eq!(bench.promote(0..2, 512), [Err(Refusal::LazyFree); 2]);
         assert!(smaps_rollup(subject.pid(), "LazyFree") >= lazy_free);
-        let counts = || bench.survey(4096).0.first().map(|it| (it.resident, it.lazy_free));
+        let counts = || bench.scan(4096).0.first().map(|it| (it.resident, it.lazy_free));
         assert!(eventually(|| counts() == Some((112, 400))), "{:?}", counts());
 
         subject.fill(0..2, 512);
@@ -215,7 +212,7 @@ fn case_11_each_region_of_a_batch_gets_its_own_outcome() {
     with_each_backend(5, |bench, subject| {
         subject.fill(0..4, 512);
         subject.fill(4..5, 500);
-        bench.survey(4096);
+        bench.scan(4096);
         subject.order(Order::Pin(1));
         subject.advise(2..3, libc::MADV_COLLAPSE);
         subject.order(Order::Unmap(3));
@@ -237,12 +234,12 @@ fn a_region_that_has_changed_since_its_sample_is_refused() {
     needs_real_kernel!();
     with_each_backend(4, |bench, subject| {
         subject.fill(0..4, 512);
-        bench.survey(4096);
+        bench.scan(4096);
         subject.order(Order::Purge { regions: 0..1, keep: 400 });
         subject.advise(1..2, libc::MADV_NOHUGEPAGE);
         assert_eq!(
             bench.promote(0..2, 50),
-            [Err(Refusal::TooSparse), Err(Refusal::Barred(Barrier::NoHugePage))]
+            [Err(Refusal::TooSparse), Err(Refusal::Excluded(VmaExclusion::NoHugePage))]
         );
         subject.order(Order::DisableThp(true));
         assert_eq!(bench.promote([2], 0), [Err(Refusal::ThpDisabled)]);
@@ -274,7 +271,7 @@ fn case_15_nothing_is_done_to_the_address_space_that_exec_made() {
     needs_real_kernel!();
     with_each_backend(1, |bench, subject| {
         subject.fill(0..1, 512);
-        bench.survey(4096);
+        bench.scan(4096);
         subject.order(Order::Exec);
         subject.order(Order::Reserve { regions: 1 });
         subject.fill(0..1, 512);
@@ -284,7 +281,7 @@ fn case_15_nothing_is_done_to_the_address_space_that_exec_made() {
 }
 
 #[test]
-fn case_20_a_survey_of_16_tib_costs_what_is_resident() {
+fn case_20_a_scan_of_16_tib_costs_what_is_resident() {
     needs_real_kernel!();
     let regions = 16 << 19;
     let mut subject = Subject::reserving(regions);
@@ -294,7 +291,7 @@ fn case_20_a_survey_of_16_tib_costs_what_is_resident() {
         backend: Backend::probe(&Options::default()).unwrap(),
         target: Target::open_pid(subject.pid()).unwrap(),
     };
-    let (samples, requests) = bench.survey(4096);
+    let (samples, requests) = bench.scan(4096);
     assert_eq!(
         samples.iter().map(|sample| sample.region).collect::<Vec<_>>(),
         touched.map(Subject::region)
@@ -311,7 +308,7 @@ fn zeroes_are_counted_and_a_split_reports_what_it_freed() {
         subject.advise(0..4, libc::MADV_COLLAPSE);
         subject.order(Order::Pin(2));
         subject.order(Order::Lock(3..4));
-        bench.survey(4096);
+        bench.scan(4096);
         let regions: Vec<_> = (0..6).map(Subject::region).collect();
         let before = subject.anonymous();
         let Reply::Zeroes(counts) = bench.ask(Request::CountZeroes(regions.clone())) else {

@@ -1,11 +1,11 @@
 //! Bloat recovery, under pressure made by lowering the watermarks.
 
-use hugepaged_abi::{Bytes, Share};
 use hugepaged_tests::harness::{
     Daemon, Launch, Redis, Subject, eventually, give_it_time, lab, smaps_rollup, splitting_frees,
 };
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::{Order, Work};
+use hugepaged_types::{Bytes, Share};
 
 const PRESSURE: &str = "[bloat]\nhigh_watermark = '0.01%'\nlow_watermark = '0%'\n";
 const EAGER: &str =

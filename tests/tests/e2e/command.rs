@@ -6,10 +6,10 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, program, smaps_rollup};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 

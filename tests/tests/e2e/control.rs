@@ -4,7 +4,6 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::time::{Duration, Instant};
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{
     Collapses, Daemon, Interceptor, Launch, Subject, eventually, give_it_time, lab, patience,
     smaps_rollup,
@@ -12,6 +11,7 @@ use hugepaged_tests::harness::{
 use hugepaged_tests::mutation::mutants;
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 

@@ -1,11 +1,11 @@
 //! Machines that lack something. The daemon sees fixtures, in a mount namespace of its own.
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{
     Daemon, Launch, Subject, eventually, give_it_time, public_copy, splitting_frees,
 };
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 
 use crate::NOBODY;
 

@@ -2,10 +2,10 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use hugepaged_abi::{Bytes, Share};
 use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, give_it_time, lab};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::{Order, Work};
+use hugepaged_types::{Bytes, Share};
 
 /// Each of these tests keeps two cores busy.
 fn take_turn() -> MutexGuard<'static, ()> {

@@ -3,12 +3,12 @@
 
 use std::time::Instant;
 
-use hugepaged_abi::{Bytes, Share};
 use hugepaged_tests::harness::{
     Collapses, Daemon, Interceptor, Launch, Subject, eventually, give_it_time, lab, smaps_rollup,
 };
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
+use hugepaged_types::{Bytes, Share};
 use nix::errno::Errno;
 
 #[test]

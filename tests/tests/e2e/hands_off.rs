@@ -1,11 +1,11 @@
 //! What a program or its operator has set apart stays as it is.
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{
     Daemon, Launch, Subject, eventually, give_it_time, kernel_version, lab, smaps_rollup,
 };
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 

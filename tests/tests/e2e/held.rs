@@ -1,11 +1,11 @@
 //! The memory that a managed process really holds, by its frames.
 
-use hugepaged_abi::{Bytes, Share};
 use hugepaged_tests::harness::{
     Daemon, Launch, Subject, eventually, give_it_time, held, smaps_rollup, splitting_frees,
 };
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
+use hugepaged_types::{Bytes, Share};
 
 /// A subject's stacks, heap and page tables, and what it has pinned.
 const OVERHEAD: Bytes = Bytes::mib(1);

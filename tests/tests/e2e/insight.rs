@@ -3,10 +3,10 @@
 use std::fs;
 use std::process::Command;
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, program, splitting_frees};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::{Order, Work};
+use hugepaged_types::Bytes;
 use serde_json::Value;
 
 use crate::NOBODY;

@@ -3,12 +3,12 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{
     Daemon, Subject, eventually, give_it_time, program, splitting_frees,
 };
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 
 fn knowing(subject: &Subject, config: &str) -> Daemon {
     let daemon = Daemon::managing(subject, config);

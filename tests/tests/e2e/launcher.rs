@@ -8,12 +8,12 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{
     COUNT_FORKS, Subject, eventually, program, public_copy, smaps_rollup,
 };
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
@@ -231,7 +231,7 @@ fn case_34_the_daemon_has_ten_threads_at_most_and_ends_with_the_command() {
     let mut subject = Subject::start(command).with_hot_arena(8);
     let daemon = procfs::process::Process::new(daemon_of(subject.pid())).unwrap();
     assert!(eventually(|| subject.huge() >= Bytes::regions(8u64)));
-    // They are all found in one scan, and surveyed at once.
+    // They are all found in one scan, and scanned at once.
     let children: Vec<_> = (0..40).map(|_| subject.order(Order::Fork)).collect();
     let socket = format!("/run/hugepaged/hugepaged-{}.sock", subject.pid());
     assert!(eventually(|| {

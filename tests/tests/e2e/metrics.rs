@@ -5,9 +5,9 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 
-use hugepaged_abi::{Bytes, Refusal};
 use hugepaged_tests::harness::{Daemon, Subject, eventually, patience};
 use hugepaged_tests::needs_real_kernel;
+use hugepaged_types::{Bytes, Refusal};
 use serde_json::Value;
 
 const ALERTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/alerts.yml");

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Measurement, PerfEvent, Reply, Request, WalkEvents, WalkUnit};
 use hugepaged_kernel::{Backend, Cancel, CounterChoice, Options, Target};
 use hugepaged_tests::harness::{Daemon, Subject, eventually};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::{Order, Work};
+use hugepaged_types::{Measurement, PerfEvent, Reply, Request, WalkEvents, WalkUnit};
 
 const TASK_CLOCK: PerfEvent = PerfEvent { kind: 1, config: 1 };
 const PAGE_FAULTS: PerfEvent = PerfEvent { kind: 1, config: 2 };

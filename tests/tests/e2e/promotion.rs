@@ -1,9 +1,9 @@
 //! The main job.
 
-use hugepaged_abi::{Bytes, Share};
 use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, give_it_time, lab};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
+use hugepaged_types::{Bytes, Share};
 
 #[test]
 fn hot_memory_becomes_huge_with_no_config_and_no_growth() {

@@ -6,11 +6,11 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{
     Daemon, Launch, Subject, eventually, give_it_time, program, public_copy,
 };
 use hugepaged_tests::needs_real_kernel;
+use hugepaged_types::Bytes;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};

@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, give_it_time, program};
 use hugepaged_tests::needs_real_kernel;
+use hugepaged_types::Bytes;
 use nix::sys::signal::Signal;
 use serde_json::json;
 

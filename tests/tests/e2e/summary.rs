@@ -1,9 +1,9 @@
 //! What a scoped run says as its processes end.
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, give_it_time};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 
 /// The MiB of a state's line.
 fn mib_in(log: &str, state: &str) -> f64 {

@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{Launch, Subject, eventually, program};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 use tempfile::TempDir;
 
 /// A server of its own, which ends with this.

@@ -3,9 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::Cgroup;
 use hugepaged_tests::harness::{Launch, Subject, eventually, give_it_time, smaps_rollup};
+use hugepaged_types::Bytes;
 
 struct Container {
     subject: Subject,

@@ -1,9 +1,9 @@
 //! What the kernel does by itself to a managed process. Only the patched one can be told.
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::Setting;
 use hugepaged_tests::harness::{Daemon, Subject, eventually, give_it_time};
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 
 fn is_shim(daemon: &Daemon) -> bool {
     let has_device = std::path::Path::new("/dev/mmshim").exists();

@@ -4,12 +4,12 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use hugepaged_abi::{Bytes, Share};
 use hugepaged_tests::harness::lab::{self, Cgroup, Setting};
 use hugepaged_tests::harness::{
     Daemon, Launch, Subject, eventually, give_it_time, smaps_rollup, splitting_frees,
 };
 use hugepaged_tests::order::{Order, Work};
+use hugepaged_types::{Bytes, Share};
 
 #[test]
 #[ignore = "needs the VM lab: ./dev test --kernel"]

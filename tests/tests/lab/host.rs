@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use hugepaged_abi::{Bytes, Share};
 use hugepaged_tests::harness::lab::{self, Cgroup, Setting};
 use hugepaged_tests::harness::{Daemon, Subject, eventually, give_it_time, program};
 use hugepaged_tests::order::Order;
+use hugepaged_types::{Bytes, Share};
 
 #[test]
 #[ignore = "needs the VM lab: ./dev test --kernel"]

@@ -5,12 +5,12 @@ use std::process::Command;
 use std::time::Duration;
 use std::{fs, thread};
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::{self, Cgroup, Setting};
 use hugepaged_tests::harness::{
     Daemon, Launch, Subject, eventually, give_it_time, smaps_rollup, splitting_frees,
 };
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 use procfs::{Current, Meminfo};
 
 #[test]

@@ -3,10 +3,10 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::{Cgroup, Setting, vmstat};
 use hugepaged_tests::harness::{Daemon, Subject};
 use hugepaged_tests::order::{ARENA_START, Order};
+use hugepaged_types::Bytes;
 
 /// Of the full regions, one in eight is hot. The sparse ones follow, and are all hot.
 const FULL: u64 = 128;

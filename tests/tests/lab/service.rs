@@ -2,11 +2,11 @@
 
 use std::{fs, iter, thread};
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::{Cgroup, Setting};
 use hugepaged_tests::harness::{
     Daemon, Launch, Redis, Subject, eventually, give_it_time, smaps_rollup,
 };
+use hugepaged_types::Bytes;
 use nix::sys::signal::Signal;
 
 #[test]

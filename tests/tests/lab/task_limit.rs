@@ -3,9 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::Cgroup;
 use hugepaged_tests::harness::{COUNT_FORKS, Subject, eventually, program};
+use hugepaged_types::Bytes;
 
 fn limited(name: &str, tasks: u32) -> Cgroup {
     let cgroup = Cgroup::new(name);

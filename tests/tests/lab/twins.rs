@@ -1,9 +1,9 @@
 //! Real allocators under a limit just above the lowest that they survive without the daemon.
 
-use hugepaged_abi::{Bytes, Share};
 use hugepaged_tests::harness::lab::Cgroup;
 use hugepaged_tests::harness::twin::{Allocator, Phase, Twin};
 use hugepaged_tests::harness::{Launch, eventually};
+use hugepaged_types::{Bytes, Share};
 
 const SIZE: Bytes = Bytes::mib(64);
 

@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::io::Write;
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{eventually, give_it_time};
+use hugepaged_types::Bytes;
 
 use crate::machine::{self, Peer, port};
 

@@ -9,9 +9,9 @@ use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::{env, thread};
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::{self, Setting};
 use hugepaged_tests::harness::{Daemon, Launch, eventually, give_it_time, smaps_rollup};
+use hugepaged_types::Bytes;
 use procfs::PhysicalPageFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;

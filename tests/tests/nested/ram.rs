@@ -1,8 +1,8 @@
 //! A guest's RAM as the memory of a managed process.
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{Daemon, Subject, eventually, give_it_time};
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 
 use crate::machine::{self, Peer};
 

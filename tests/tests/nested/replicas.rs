@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use hugepaged_abi::Bytes;
 use hugepaged_mmshim::Device;
 use hugepaged_tests::harness::lab::{self, Setting, pin};
 use hugepaged_tests::harness::{Daemon, Subject, eventually};
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 
 use crate::machine::{self, Machine, Peer, port};
 

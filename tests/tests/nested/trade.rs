@@ -2,12 +2,12 @@
 
 use std::fs;
 
-use hugepaged_abi::Bytes;
 use hugepaged_mmshim::Device;
 use hugepaged_mmshim::abi::EVACUATE_TRADE;
 use hugepaged_tests::harness::lab::{Setting, vmstat};
 use hugepaged_tests::harness::{Daemon, Subject, eventually};
 use hugepaged_tests::order::{Order, Work};
+use hugepaged_types::Bytes;
 
 use crate::machine::{self, Peer};
 

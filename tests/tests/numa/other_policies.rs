@@ -1,8 +1,8 @@
 //! Promotion, coalescing and the reserve keep to a process's nodes.
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{Daemon, Subject, eventually, give_it_time, lab};
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 
 use crate::{enter, pages_on};
 

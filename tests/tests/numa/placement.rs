@@ -1,9 +1,9 @@
 //! Promotion keeps memory on its nodes. These run on stock kernels too.
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::{self, Setting};
 use hugepaged_tests::harness::{Daemon, Launch, Subject, give_it_time};
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 
 use crate::{BALANCING, pages_on};
 

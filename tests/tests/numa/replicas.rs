@@ -1,9 +1,9 @@
 //! Replicas of a wide process's page tables, and of a wide machine's second-level tables.
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::{self, Cgroup, pin, run};
 use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually};
 use hugepaged_tests::order::{Order, Work};
+use hugepaged_types::Bytes;
 use nix::sys::signal::Signal;
 use serde_json::json;
 

@@ -3,9 +3,9 @@
 use std::env;
 use std::path::PathBuf;
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::vmstat;
 use hugepaged_tests::harness::{Daemon, Subject};
+use hugepaged_types::Bytes;
 use serde_json::{Value, json};
 
 use crate::fragmentation::{CachedFile, Census, Stage};

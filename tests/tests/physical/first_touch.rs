@@ -1,9 +1,9 @@
 //! Huge pages at first touch, from the zeroed reserve.
 
-use hugepaged_abi::{Bytes, Share};
 use hugepaged_tests::harness::lab::{hardware_page_size, vmstat};
 use hugepaged_tests::harness::{Daemon, Subject, eventually, give_it_time};
 use hugepaged_tests::order::Order;
+use hugepaged_types::{Bytes, Share};
 
 #[test]
 #[ignore = "needs the VM lab: ./dev test --kernel"]

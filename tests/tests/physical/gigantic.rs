@@ -1,9 +1,9 @@
 //! 1 GiB pages by promotion.
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::{Cgroup, hardware_page_size, vmstat};
 use hugepaged_tests::harness::{Daemon, Subject, eventually};
 use hugepaged_tests::order::Order;
+use hugepaged_types::Bytes;
 
 use crate::fragmentation::CachedFile;
 

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::{Setting, vmstat};
 use hugepaged_tests::harness::{Daemon, Subject};
+use hugepaged_types::Bytes;
 
 use crate::fragmentation::{CachedFile, Census, Occupants, Stage};
 

@@ -1,8 +1,8 @@
 //! Estimates for observed processes.
 
-use hugepaged_abi::{Bytes, Share};
-use hugepaged_policy::{APPRAISAL_TIME, Event, Mode, ProcessSettings, Settings};
+use hugepaged_policy::{BENEFIT_ESTIMATE_TIME, Event, Mode, ProcessSettings, Settings};
 use hugepaged_tests::sim::{Sim, SimRegion};
+use hugepaged_types::{Bytes, Share};
 
 #[test]
 fn observed_processes_are_estimated_on_request_and_not_changed() {
@@ -26,8 +26,8 @@ fn observed_processes_are_estimated_on_request_and_not_changed() {
         estimates(&sim).iter().all(|unasked| unasked.gain.is_none() && unasked.bloat.is_none())
     );
 
-    sim.send(Event::Appraise(ids.to_vec()));
-    sim.run(APPRAISAL_TIME.as_secs_f64());
+    sim.send(Event::EstimateBenefit(ids.to_vec()));
+    sim.run(BENEFIT_ESTIMATE_TIME.as_secs_f64());
     let [walker, streamer, bloated] = estimates(&sim);
     let is_near = |found: Bytes, truth: Bytes| found.0.abs_diff(truth.0) < truth.0 / 4;
     assert!(is_near(walker.hot, Bytes::regions(500u64)), "{walker:?}");

@@ -1,8 +1,8 @@
 //! Bloat recovery.
 
-use hugepaged_abi::{Bytes, Share};
 use hugepaged_policy::{Action, AddedRss, Event, Host, Mode, ProcessSettings, Settings, State};
 use hugepaged_tests::sim::{Sim, SimRegion};
+use hugepaged_types::{Bytes, Share};
 
 #[test]
 fn recovery_starts_above_the_high_watermark_and_stops_below_the_low_one() {

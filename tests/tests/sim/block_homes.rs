@@ -1,10 +1,10 @@
 //! A host that tells a guest where its vCPUs are, and keeps its replicas there.
 
-use hugepaged_abi::{Bytes, GuestBlock, Node, ProcessId};
 use hugepaged_policy::{
     Event, GuestRefusal, Mode, Notice, ProcessSettings, ReplicaState, Settings,
 };
 use hugepaged_tests::sim::Sim;
+use hugepaged_types::{Bytes, GuestBlock, Node, ProcessId};
 use proptest::prelude::*;
 
 use crate::guests::{self, name, refusals};
@@ -44,7 +44,7 @@ fn answers(sim: &Sim) -> usize {
 
 fn moved(sim: &Sim) -> Bytes {
     let of = |(_, it): &(_, Notice)| {
-        if let Notice::Rehomed { result, .. } = it { result.moved } else { 0 }
+        if let Notice::MigratedToNode { result, .. } = it { result.moved } else { 0 }
     };
     sim.notices.iter().map(of).map(Bytes::pages).sum()
 }

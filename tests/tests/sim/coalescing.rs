@@ -1,8 +1,8 @@
 //! Making mappings physically contiguous.
 
-use hugepaged_abi::{Block, Bytes, GigabyteId, MoveResult, ProcessId};
-use hugepaged_policy::{Blocker, CompactionOrder, Event, Notice, Pause, Settings};
+use hugepaged_policy::{Blocker, CompactionRequest, Event, Notice, Pause, Settings};
 use hugepaged_tests::sim::{Memory, Sim, SimRegion};
+use hugepaged_types::{Block, Bytes, GigabyteId, MoveResult, ProcessId};
 
 fn enabled() -> Settings {
     let mut settings = Settings::default();
@@ -149,7 +149,7 @@ fn compaction_and_coalescing_do_not_undo_each_other() {
     let mut sim = Sim::on_shim(enabled(), Memory::new(&[0, 100, 200, 300]));
     let first = sim.spawn([SimRegion::COLD; 20]);
     sim.run(10.0);
-    sim.send(Event::StartCompaction(CompactionOrder::default()));
+    sim.send(Event::StartCompaction(CompactionRequest::default()));
     sim.run(10.0);
     let Some((_, Notice::Compaction(progress))) = sim.notices.last() else { panic!() };
     assert_eq!(progress.made, [1, 2].map(GigabyteId));

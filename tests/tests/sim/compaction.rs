@@ -1,11 +1,11 @@
 //! `hugepagectl compact`.
 
-use hugepaged_abi::{Bytes, GigabyteId, Refusal};
-use hugepaged_policy::{Blocker, CompactionOrder, CompactionProgress, Event, Notice, Settings};
+use hugepaged_policy::{Blocker, CompactionProgress, CompactionRequest, Event, Notice, Settings};
 use hugepaged_tests::sim::{Memory, Sim};
+use hugepaged_types::{Bytes, GigabyteId, Refusal};
 
 fn start(sim: &mut Sim, gigabytes: u32, dry_run: bool) {
-    let order = CompactionOrder { gigabytes: Some(gigabytes), dry_run, ..Default::default() };
+    let order = CompactionRequest { gigabytes: Some(gigabytes), dry_run, ..Default::default() };
     sim.send(Event::StartCompaction(order));
 }
 

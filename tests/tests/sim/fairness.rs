@@ -1,8 +1,8 @@
 //! Who gets a scarce budget, and how it moves.
 
-use hugepaged_abi::{Bytes, Share, WalkUnit};
 use hugepaged_policy::{Action, OverheadSource, PolicyChoice, ProcessSettings, RuleBudget, State};
 use hugepaged_tests::sim::{Sim, SimRegion};
+use hugepaged_types::{Bytes, Share, WalkUnit};
 
 use crate::settings;
 

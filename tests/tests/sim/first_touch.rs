@@ -1,8 +1,8 @@
 //! Huge pages at first touch, and the zeroed reserve that serves them.
 
-use hugepaged_abi::{Bytes, FaultSize, GigabyteId, ProcessId, Share};
 use hugepaged_policy::{AddedRss, Event, FaultChoice, ProcessSettings, Settings};
 use hugepaged_tests::sim::{Memory, Sim, SimRegion};
+use hugepaged_types::{Bytes, FaultSize, GigabyteId, ProcessId, Share};
 use proptest::prelude::*;
 
 struct Grower {
@@ -78,7 +78,7 @@ fn bloat_ends_the_grant_and_is_taken_back() {
     assert_eq!(grower.fault(), None);
     grower.grow(5, 5, 512);
     assert_eq!(grower.fault(), None, "it is not trusted again at once");
-    // As from a fault that came just before the grant ended, and that no survey had seen by then.
+    // As from a fault that came just before the grant ended, and that no scan had seen by then.
     grower.sim.change(grower.id, 4000..4001, |region| *region = SimRegion::bloated(8));
     grower.sim.run(10.0);
     assert_eq!(grower.sim.resident(grower.id), Bytes::pages(400 * 512 + 151 * 8u64));

@@ -1,8 +1,8 @@
 //! 1 GiB pages by promotion.
 
-use hugepaged_abi::{Bytes, GigabyteId, ProcessId};
 use hugepaged_policy::{Action, Event, Pause, PolicyChoice, Settings};
 use hugepaged_tests::sim::{Memory, Sim, SimRegion};
+use hugepaged_types::{Bytes, GigabyteId, ProcessId};
 
 fn enabled() -> Settings {
     let mut settings = Settings::default();

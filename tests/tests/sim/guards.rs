@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, Share};
 use hugepaged_policy::{AddedRss, Event, Pause, ProcessSettings, RuleBudget, Settings, State};
 use hugepaged_tests::sim::{Sim, SimRegion};
+use hugepaged_types::{Bytes, Share};
 
 fn gaps_between_attempts(sim: &Sim) -> Vec<Duration> {
     let mut times: Vec<_> = sim.attempts().iter().map(|(time, ..)| *time).collect();

@@ -1,10 +1,10 @@
 //! A host's policies for its virtual machines, and a guest's for its free memory.
 
-use hugepaged_abi::{Bytes, GuestBlock, GuestCensus, Node, NodeShare, ProcessId, TablePlacement};
 use hugepaged_policy::{
     Event, GuestRefusal, Host, Mode, Notice, PolicyChoice, ProcessSettings, Settings, State,
 };
 use hugepaged_tests::sim::{Memory, Sim, SimRegion};
+use hugepaged_types::{Bytes, GuestBlock, GuestCensus, Node, NodeShare, ProcessId, TablePlacement};
 use proptest::prelude::*;
 
 /// Its quota is four blocks.
@@ -155,7 +155,11 @@ fn free_memory_is_swept_at_the_start_and_when_some_is_freed() {
     settings.hypervisor.zero_free = true;
     let mut sim = Sim::new(settings);
     sim.kernel.memory = Memory::new(&[0]);
-    sim.send(Event::Host(Host { can_govern: true, can_scrub: true, ..Host::default() }));
+    sim.send(Event::Host(Host {
+        can_override_thp: true,
+        can_zero_free_pages: true,
+        ..Host::default()
+    }));
     let id = sim.spawn([SimRegion::COLD; REGIONS]);
     sim.run(300.0);
     assert_eq!(sim.kernel.memory.zeroed, Bytes::gib(1));

@@ -1,8 +1,8 @@
 //! What a process holds beyond its own data: huge pages that it has partly released, and filled holes.
 
-use hugepaged_abi::{Bytes, ProcessId, Share};
 use hugepaged_policy::{Action, Event, Pause, ProcessSettings, Settings, State};
 use hugepaged_tests::sim::{Sim, SimRegion};
+use hugepaged_types::{Bytes, ProcessId, Share};
 use proptest::prelude::*;
 
 fn release_half(region: &mut SimRegion) {
@@ -33,9 +33,9 @@ fn case_26_remnants_in_a_large_cold_process_are_split_within_ten_seconds() {
     assert_eq!(held(&sim, id), Bytes::mib(16_001));
 }
 
-/// A search that is ordered during a survey answers after it, about a page that is no longer huge.
+/// A search that is ordered during a scan answers after it, about a page that is no longer huge.
 #[test]
-fn remnants_are_split_also_when_pressure_starts_during_the_survey_that_finds_them() {
+fn remnants_are_split_also_when_pressure_starts_during_the_scan_that_finds_them() {
     let mut sim = Sim::new(Settings::default());
     let id = sim.spawn([SimRegion::bloated(32); 8]);
     sim.run(10.0);

@@ -1,15 +1,15 @@
 //! An operator's orders, where processes exit or hang.
 
-use hugepaged_abi::{Bytes, ProcessId};
 use hugepaged_policy::{
-    Event, JobKind, JobOrder, JobProgress, Mode, Notice, PolicyChoice, ProcessSettings,
+    Event, JobKind, JobProgress, JobRequest, Mode, Notice, PolicyChoice, ProcessSettings,
 };
 use hugepaged_tests::sim::{Sim, SimRegion};
+use hugepaged_types::{Bytes, ProcessId};
 
 use crate::settings;
 
 fn promote(sim: &mut Sim, processes: &[ProcessId]) {
-    let order = JobOrder {
+    let order = JobRequest {
         kind: JobKind::Promote,
         processes: processes.to_vec(),
         max: Bytes::UNLIMITED,

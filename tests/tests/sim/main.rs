@@ -22,8 +22,8 @@ mod scale;
 mod tables;
 mod vcpu_groups;
 
-use hugepaged_abi::Bytes;
 use hugepaged_policy::{PolicyChoice, Settings};
+use hugepaged_types::Bytes;
 use proptest::prelude::ProptestConfig;
 use proptest::test_runner::RngSeed;
 

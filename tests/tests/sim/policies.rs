@@ -1,8 +1,8 @@
 //! What each policy chooses.
 
-use hugepaged_abi::Bytes;
 use hugepaged_policy::{Event, PolicyChoice, Settings, State};
 use hugepaged_tests::sim::{Sim, SimRegion};
+use hugepaged_types::Bytes;
 
 use crate::settings;
 

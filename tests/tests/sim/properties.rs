@@ -1,8 +1,8 @@
 //! What must hold for every policy and every workload.
 
-use hugepaged_abi::{Bytes, ProcessId, Share};
 use hugepaged_policy::{AddedRss, Notice, PolicyChoice, ProcessSettings};
 use hugepaged_tests::sim::{Sim, SimRegion};
+use hugepaged_types::{Bytes, ProcessId, Share};
 use proptest::prelude::*;
 
 use crate::settings;

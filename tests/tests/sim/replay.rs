@@ -1,10 +1,10 @@
 //! Recordings of the simulated kernel, which can also tell what another config really does.
 
-use hugepaged_abi::Bytes;
 use hugepaged_config::Config;
 use hugepaged_policy::{Action, Event, Pause};
 use hugepaged_recording::{Comparison, Ending, Error, replay};
 use hugepaged_tests::sim::{Sim, SimRegion};
+use hugepaged_types::Bytes;
 
 const MANAGE: &str = "defaults.mode = 'manage'\n";
 

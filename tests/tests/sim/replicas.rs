@@ -1,10 +1,10 @@
 //! Replicas of a wide process's page tables.
 
-use hugepaged_abi::{Bytes, Node, ProcessId, ReplicaLayout, ReplicaRefusal};
 use hugepaged_policy::{
     Event, Host, Mode, Notice, Pause, ProcessSettings, ReplicaChange, ReplicaState, Settings, Width,
 };
 use hugepaged_tests::sim::{Replication, Sim, SimRegion};
+use hugepaged_types::{Bytes, Node, ProcessId, ReplicaLayout, ReplicaRefusal};
 use proptest::prelude::*;
 
 const REGIONS: usize = 1000;
@@ -16,7 +16,7 @@ pub fn opted_in() -> ProcessSettings {
 pub fn shim(has_several_nodes: bool) -> Host {
     Host {
         can_promote: true,
-        can_govern: true,
+        can_override_thp: true,
         can_migrate_tables: has_several_nodes,
         can_replicate: true,
         ..Host::default()

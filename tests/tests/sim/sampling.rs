@@ -1,8 +1,8 @@
 //! How soon heat is found, and at what cost.
 
-use hugepaged_abi::Bytes;
 use hugepaged_policy::{Event, Host, Mode, ProcessSettings, Settings, State};
 use hugepaged_tests::sim::{Sim, SimRegion};
+use hugepaged_types::Bytes;
 
 #[test]
 fn a_steady_process_is_looked_at_rarely_and_never_disturbed() {
@@ -10,9 +10,9 @@ fn a_steady_process_is_looked_at_rarely_and_never_disturbed() {
     let id = sim.spawn([[SimRegion::HOT; 500], [SimRegion::COLD; 500]].concat());
     sim.run(30.0);
     assert_eq!(sim.huge(id), 500);
-    let (surveys, cleared) = (sim.kernel.surveys, sim.kernel.regions_cleared);
+    let (scans, cleared) = (sim.kernel.scans, sim.kernel.regions_cleared);
     sim.run(100.0);
-    assert!(sim.kernel.surveys - surveys <= 25);
+    assert!(sim.kernel.scans - scans <= 25);
     assert_eq!(sim.kernel.regions_cleared, cleared);
 }
 
@@ -92,7 +92,7 @@ fn observing_clears_only_a_small_share() {
     sim.run(10.0);
     assert_eq!(sim.huge(id), 0);
     // A random sixteenth, twice.
-    let share = sim.kernel.regions_cleared as f64 / (sim.kernel.surveys * 4000) as f64;
+    let share = sim.kernel.regions_cleared as f64 / (sim.kernel.scans * 4000) as f64;
     assert!((0.10..0.14).contains(&share), "{share}");
 }
 

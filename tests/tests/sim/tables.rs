@@ -1,8 +1,8 @@
 //! Page tables following their process across nodes.
 
-use hugepaged_abi::{Bytes, Node, ProcessId};
 use hugepaged_policy::{Event, Host, Locality, Mode, Notice, ProcessSettings, Settings, Width};
 use hugepaged_tests::sim::{Memory, Sim, SimRegion};
+use hugepaged_types::{Bytes, Node, ProcessId};
 use proptest::prelude::*;
 
 const REGIONS: usize = 200;
@@ -69,7 +69,7 @@ fn pages_that_follow_unseen_after_a_move_are_soon_noticed() {
     sim.change(id, 0..REGIONS, |region| region.node = Node(1));
     sim.run(10.0);
     assert_eq!(tables_on(&sim, id, 1), 201);
-    // No survey shows this.
+    // No scan shows this.
     sim.change(id, 0..20, |region| region.table_node = Node(0));
     sim.run(40.0);
     assert_eq!(tables_on(&sim, id, 1), 201);

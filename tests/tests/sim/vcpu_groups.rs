@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use hugepaged_abi::{Cpu, Node, ProcessId, ReplicaLayout};
 use hugepaged_policy::{
     Event, GroupSource, Pause, ProcessSettings, ReplicaChange, ReplicaState, Settings,
 };
 use hugepaged_recording::{Ending, replay};
 use hugepaged_tests::sim::{Sim, SimRegion};
+use hugepaged_types::{Cpu, Node, ProcessId, ReplicaLayout};
 
 use crate::replicas::{changes, layout, opted_in, replication, shim, state, tables};
 

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::vmstat;
+use hugepaged_types::Bytes;
 use procfs::{Current, Meminfo};
 
 /// Neither free, nor a process's, nor cache, nor the kernel's by any of its counters. A leaked frame

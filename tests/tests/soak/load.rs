@@ -3,10 +3,10 @@
 use std::process::{Child, Command};
 use std::time::Duration;
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::Cgroup;
 use hugepaged_tests::harness::{Redis, Subject, eventually};
 use hugepaged_tests::order::{Order, Work};
+use hugepaged_types::Bytes;
 use procfs::{Current, Meminfo};
 
 const REGIONS: u64 = 48;

@@ -8,9 +8,9 @@ use std::str::FromStr;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab;
 use hugepaged_tests::harness::{Daemon, Launch, eventually, smaps_rollup};
+use hugepaged_types::Bytes;
 use nix::sys::signal::Signal;
 
 use crate::load::Load;

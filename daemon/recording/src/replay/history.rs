@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hugepaged_abi::{
-    Access, ActionResult, Footprint, Measurement, PAGES_PER_REGION, ProcessId, Refusal, Region,
-    RegionSample, Reply, Span, Survey,
-};
 use hugepaged_policy::Time;
+use hugepaged_types::{
+    Access, ActionResult, Footprint, Measurement, PAGES_PER_REGION, ProcessId, Refusal, Region,
+    RegionSample, Reply, ScanResult, Span,
+};
 
 use crate::Entry;
 
@@ -100,17 +100,17 @@ pub(super) struct ProcessHistory {
     pub regions: BTreeMap<Region, RegionHistory>,
     pub footprints: Timeline<Footprint>,
     pub measurements: Timeline<Measurement>,
-    /// When its first survey ended. What that found was there before.
+    /// When its first scan ended. What that found was there before.
     pub seen_whole_at: Option<Time>,
     /// Not every sampler counts accessed bits outside a window.
     pub guest_ram: Vec<Span>,
-    pub surveys_read_bits: bool,
+    pub scans_read_bits: bool,
 }
 
 impl ProcessHistory {
     fn take(&mut self, time: Time, reply: Reply) {
         match reply {
-            Reply::Surveyed(survey) => self.survey(time, &survey),
+            Reply::Scanned(scan) => self.scan(time, &scan),
             Reply::Cleared(regions) => {
                 regions.into_iter().for_each(|region| self.of(region).cleared_at = Some(time))
             }
@@ -143,19 +143,19 @@ impl ProcessHistory {
         self.regions.entry(region).or_default()
     }
 
-    fn survey(&mut self, time: Time, survey: &Survey) {
-        self.footprints.push(time, survey.footprint);
-        self.guest_ram.clone_from(&survey.guest_ram);
-        self.surveys_read_bits |=
-            survey.regions.iter().any(|sample| matches!(sample.access, Access::Touched(_)));
-        for (region, history) in self.regions.range_mut(survey.span.start..survey.span.end) {
-            if survey.regions.binary_search_by_key(region, |sample| sample.region).is_err() {
+    fn scan(&mut self, time: Time, scan: &ScanResult) {
+        self.footprints.push(time, scan.footprint);
+        self.guest_ram.clone_from(&scan.guest_ram);
+        self.scans_read_bits |=
+            scan.regions.iter().any(|sample| matches!(sample.access, Access::Touched(_)));
+        for (region, history) in self.regions.range_mut(scan.span.start..scan.span.end) {
+            if scan.regions.binary_search_by_key(region, |sample| sample.region).is_err() {
                 history.altered = None;
                 history.pages.push(time, None);
             }
         }
-        survey.regions.iter().for_each(|sample| self.of(sample.region).see(time, sample));
-        if survey.span.end == Region::END {
+        scan.regions.iter().for_each(|sample| self.of(sample.region).see(time, sample));
+        if scan.span.end == Region::END {
             self.seen_whole_at.get_or_insert(time);
         }
     }

@@ -10,9 +10,9 @@ mod player;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use hugepaged_abi::{Bytes, ProcessId, Region};
 use hugepaged_config::{Config, Facts};
 use hugepaged_policy::Action;
+use hugepaged_types::{Bytes, ProcessId, Region};
 
 use crate::{Decision, Ending, Entry, Error, Header, Reader};
 pub use model::Guesses;

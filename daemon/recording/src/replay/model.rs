@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hugepaged_abi::{
-    Access, ActionResult, Bytes, Failure, Measurement, MemoryReading, PAGES_PER_REGION, ProcessId,
-    PromotionOrder, Refusal, Region, RegionSample, Reply, Request, Span, Survey, Usage, ZeroCount,
-};
 use hugepaged_config::Config;
 use hugepaged_policy::{Command, Host, Mode, Time};
+use hugepaged_types::{
+    Access, ActionResult, Bytes, Failure, Measurement, MemoryReading, PAGES_PER_REGION, ProcessId,
+    PromotionRequest, Refusal, Region, RegionSample, Reply, Request, ScanResult, Span, Usage,
+    ZeroCount,
+};
 
 use super::history::{self, Heat, ProcessHistory};
 use super::player::Player;
@@ -34,7 +35,7 @@ pub struct Guesses {
     pub borrowed_heat: Regions,
     /// Never sampled, like all their neighbours, and so left alone.
     pub unknown_heat: Regions,
-    /// Never surveyed, as they were ignored or out of reach.
+    /// Never scanned, as they were ignored or out of reach.
     pub unseen: BTreeSet<ProcessId>,
     /// Their cgroups were not read, and are taken to have no limit.
     pub unlimited: BTreeSet<ProcessId>,
@@ -104,18 +105,18 @@ impl Model<'_> {
         Some(RegionSample { access: Access::Touched(touched), ..sample })
     }
 
-    fn survey(
+    fn scan(
         &mut self,
         from: Region,
         limit: usize,
         now: Time,
         guesses: &mut Guesses,
-    ) -> Option<Survey> {
+    ) -> Option<ScanResult> {
         let history = self.history;
         let mut footprint = *history.footprints.around(now)?;
         let mut known = history.regions.range(from..).map(|(&region, _)| region);
         let look = |region| {
-            let read = history.surveys_read_bits.then(|| self.read(region, now, guesses));
+            let read = history.scans_read_bits.then(|| self.read(region, now, guesses));
             read.flatten().or_else(|| self.sample(region, now))
         };
         let regions: Vec<_> = known.by_ref().filter_map(look).take(limit).collect();
@@ -123,12 +124,12 @@ impl Model<'_> {
         let in_slice: Bytes = regions.iter().map(|sample| Bytes::pages(sample.resident)).sum();
         footprint.anonymous = footprint.anonymous.max(in_slice);
         let span = Span { start: from, end: known.next().unwrap_or(Region::END) };
-        Some(Survey { span, regions, footprint, guest_ram: history.guest_ram.clone() })
+        Some(ScanResult { span, regions, footprint, guest_ram: history.guest_ram.clone() })
     }
 
     fn promote(
         &mut self,
-        order: PromotionOrder,
+        order: PromotionRequest,
         now: Time,
         guesses: &mut Guesses,
     ) -> Result<u16, Refusal> {
@@ -165,8 +166,8 @@ impl Model<'_> {
     fn answer(&mut self, request: Request, now: Time, guesses: &mut Guesses) -> Reply {
         let result = |region, outcome| ActionResult { region, outcome, took: ACTION_TIME };
         match request {
-            Request::Survey { from, limit } => match self.survey(from, limit, now, guesses) {
-                Some(survey) => Reply::Surveyed(survey),
+            Request::Scan { from, limit } => match self.scan(from, limit, now, guesses) {
+                Some(scan) => Reply::Scanned(scan),
                 None => {
                     guesses.unseen.insert(self.id);
                     Reply::Failed(Failure::Denied)
@@ -223,7 +224,7 @@ impl Stage<'_> {
     fn play(&mut self, entry: Entry) -> Result<(), Error> {
         for command in self.player.play(self.now, entry)? {
             match command {
-                Command::Ask(id, request) => {
+                Command::Submit(id, request) => {
                     let model = self.models.entry(id).or_insert_with(|| Model {
                         id,
                         history: self.histories.get(&id).unwrap_or(self.no_history),
@@ -239,10 +240,10 @@ impl Stage<'_> {
                     };
                     self.replies.insert((self.now + REQUEST_TIME + took, id), reply);
                 }
-                Command::Tell(notice) => {
+                Command::Emit(notice) => {
                     Decision::of(&notice).into_iter().for_each(|d| count(&mut self.tallies, d))
                 }
-                Command::Cancel(_) | Command::AskFrames(_) => {}
+                Command::Cancel(_) | Command::SubmitFrames(_) => {}
             }
         }
         Ok(())

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_abi::{Failure, ProcessId, Reply};
 use hugepaged_config::Config;
 use hugepaged_policy::{Command, Engine, Event, ProcessSettings, Settings, Time};
+use hugepaged_types::{Failure, ProcessId, Reply};
 
 use crate::{Entry, Error, Header, Sighting};
 
@@ -75,7 +75,7 @@ impl Player {
             Entry::StartJob(order) => Event::StartJob(order),
             Entry::StartCompaction(order) => Event::StartCompaction(order),
             Entry::CancelJob => Event::CancelJob,
-            Entry::Appraise(ids) => Event::Appraise(ids),
+            Entry::Appraise(ids) => Event::EstimateBenefit(ids),
             Entry::GuestTables(id, blocks) => Event::GuestTables(id, blocks),
             Entry::GuestHomes(id, homes) => Event::GuestHomes(id, homes),
             Entry::VcpuNodes(nodes) => Event::VcpuNodes(nodes),

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, slice};
 
-use hugepaged_abi::Span;
+use hugepaged_types::Span;
 use nix::errno::Errno;
 
 use crate::support::area::{ANONYMOUS, READ_WRITE};

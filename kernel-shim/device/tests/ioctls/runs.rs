@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use hugepaged_abi::VirtAddr;
 use hugepaged_mmshim::abi::{RUN_SHARED, Run, Status};
+use hugepaged_types::VirtAddr;
 
 use crate::support::area::Area;
 use crate::support::lab::Lab;

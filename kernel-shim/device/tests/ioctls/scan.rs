@@ -2,8 +2,8 @@
 
 use std::os::fd::AsRawFd;
 
-use hugepaged_abi::{Region, Span};
 use hugepaged_mmshim::abi::{self, SCAN_ACCESSED, SCAN_CLEAR, SCAN_ZEROES, Status};
+use hugepaged_types::{Region, Span};
 
 use crate::support::area::{ANONYMOUS, Area, READ_WRITE};
 use crate::support::guest::{Setting, nodes, wait_until};

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
 use fastrand::Rng;
-use hugepaged_abi::VirtAddr;
 use hugepaged_mmshim::abi::{LEVEL_PTE, Status};
+use hugepaged_types::VirtAddr;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sched::{sched_getaffinity, sched_setaffinity};
 use nix::sys::memfd::MFdFlags;

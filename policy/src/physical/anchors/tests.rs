@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use hugepaged_abi::{Census, Gigabyte, GigabyteId, Zone};
+use hugepaged_types::{Census, Gigabyte, GigabyteId, NodeRange};
 use proptest::prelude::*;
 
 use super::*;
@@ -11,18 +11,18 @@ fn owner(pid: i32) -> ProcessId {
     ProcessId { generation: pid.unsigned_abs().into(), pid }
 }
 
-fn census(blocks: Range<u64>, spoilt: &[u64]) -> Census {
+fn census(blocks: Range<u64>, unmovable_blocks: &[u64]) -> Census {
     let mut gigabytes = vec![Gigabyte::default(); 8];
-    for &block in spoilt {
+    for &block in unmovable_blocks {
         let block = usize::try_from(block).unwrap();
-        gigabytes[block / 512].spoilt[block % 512 / 64] |= 1 << (block % 64);
+        gigabytes[block / 512].unmovable_blocks[block % 512 / 64] |= 1 << (block % 64);
     }
-    let zone = Zone { node: Node(0), blocks: Block(blocks.start)..Block(blocks.end) };
+    let zone = NodeRange { node: Node(0), blocks: Block(blocks.start)..Block(blocks.end) };
     Census { gigabytes, zones: vec![zone] }
 }
 
-fn terrain(blocks: Range<u64>, spoilt: &[u64]) -> Terrain {
-    Terrain::new(&census(blocks, spoilt), &BTreeSet::new(), Vec::new())
+fn terrain(blocks: Range<u64>, unmovable_blocks: &[u64]) -> Terrain {
+    Terrain::new(&census(blocks, unmovable_blocks), &BTreeSet::new(), Vec::new())
 }
 
 fn full(regions: Range<u64>) -> Mapping {
@@ -81,7 +81,9 @@ fn figure_8_growth_relocates_the_smaller_and_shrinking_frees_its_blocks() {
 #[test]
 fn the_fit_that_moves_least_wins_unless_it_is_spoilt() {
     let mapping = [lying_at(100, 4, full(0..10))];
-    let place = |spoilt| Anchors::default().follow(1, &mapping, &terrain(0..200, spoilt));
+    let place = |unmovable_blocks| {
+        Anchors::default().follow(1, &mapping, &terrain(0..200, unmovable_blocks))
+    };
     assert_eq!(place(&[]), [(0, 100..110)]);
     assert_eq!(place(&[3, 105]), [(0, 4..14)]);
 }
@@ -147,9 +149,9 @@ proptest! {
     #[test]
     fn anchors_never_overlap_and_come_to_rest(
         changes in prop::collection::vec((0..4i32, mappings()), 1..20),
-        spoilt in prop::collection::vec(0..1200u64, 0..40),
+        unmovable_blocks in prop::collection::vec(0..1200u64, 0..40),
     ) {
-        let (terrain, mut anchors) = (terrain(7..1200, &spoilt), Anchors::default());
+        let (terrain, mut anchors) = (terrain(7..1200, &unmovable_blocks), Anchors::default());
         for (pid, mappings) in &changes {
             let all = anchors.follow(*pid, mappings, &terrain);
             prop_assert!(all.is_sorted_by(|a, b| a.1.end <= b.1.start));

@@ -115,8 +115,8 @@ fn a_uniform_machine_has_one_group_also_with_noise_outliers_and_smt_siblings() {
             let time = |a, b| if a / 2 == b / 2 { sibling } else { other };
             let exact = timed(count, &Groups::default(), seed, time);
             let noisy = with_noise(exact.clone(), seed);
-            let spoilt = with_outliers(noisy.clone(), exact.len() / 20, seed);
-            for transfers in [exact, noisy, spoilt] {
+            let unmovable_blocks = with_outliers(noisy.clone(), exact.len() / 20, seed);
+            for transfers in [exact, noisy, unmovable_blocks] {
                 assert_eq!(group(&cpus(count), &transfers), [cpus(count)], "{count}, seed {seed}");
             }
         }

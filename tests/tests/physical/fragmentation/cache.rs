@@ -5,8 +5,8 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::lab::vmstat;
+use hugepaged_types::Bytes;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use super::PAGE;

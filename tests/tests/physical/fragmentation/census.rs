@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use hugepaged_abi::Bytes;
 use hugepaged_mmshim::Device;
+use hugepaged_types::Bytes;
 use procfs::PhysicalPageFlags as Flags;
 
 use super::{BLOCK_PAGES, blocks};

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 use std::{ptr, slice};
 
-use hugepaged_abi::Span;
+use hugepaged_types::Span;
 use libc::{MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE};
 use nix::errno::Errno;
 

@@ -2,9 +2,9 @@
 
 use std::fs::File;
 
-use hugepaged_abi::{Region, Span, VirtAddr};
 use hugepaged_mmshim::Device;
 use hugepaged_mmshim::abi::{self, Item, Status};
+use hugepaged_types::{Region, Span, VirtAddr};
 
 use super::area::Area;
 use super::guest::{NUMA_BALANCING, Setting};

@@ -56,7 +56,7 @@ fn another_open_file_may_only_look() {
     let (lab, child, other) = (Tables::enter(), Child::idle(), Device::open().unwrap());
     lab.replicate(&child);
     assert_eq!(errno(other.start_replicas(child.pidfd(), &[0], &[0], 9)), EBUSY);
-    assert_eq!(errno(other.fill_replicas(child.pidfd(), hugepaged_abi::VirtAddr(0), 9)), EBUSY);
+    assert_eq!(errno(other.fill_replicas(child.pidfd(), hugepaged_types::VirtAddr(0), 9)), EBUSY);
     assert_eq!(errno(other.stop_replicas(child.pidfd())), EBUSY);
     assert_eq!(other.replicas(child.pidfd()).unwrap().len(), lab.cpus().count());
     drop(other);

@@ -6,8 +6,8 @@ mod placement;
 mod stale;
 mod watch;
 
-use hugepaged_abi::VirtAddr;
 use hugepaged_mmshim::abi::{Replica, Status};
+use hugepaged_types::VirtAddr;
 
 use crate::support::process::Process;
 use crate::tables::{Tables, index};

@@ -6,8 +6,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bytes, Cpu, Failure, Frame, GroupBlock, GroupResize, PAGES_PER_REGION, PooledBlock,
-    REGIONS_PER_GIGABYTE, Refusal, Scrubbed, Transfer,
+    Bytes, Cpu, Failure, Frame, FreePagesZeroed, GroupBlock, GroupResize, PAGES_PER_REGION,
+    PooledBlock, REGIONS_PER_GIGABYTE, Refusal, Transfer,
 };
 
 #[derive(
@@ -65,12 +65,12 @@ pub struct Gigabyte {
     /// A process maps it as one page.
     pub is_mapped: bool,
     /// A bit for each block with an unmovable or absent frame. Only the patched kernel tells.
-    pub spoilt: [u64; 8],
+    pub unmovable_blocks: [u64; 8],
 }
 
 /// Neighbouring blocks of one node. There may be holes in it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Zone {
+pub struct NodeRange {
     pub node: Node,
     pub blocks: Range<Block>,
 }
@@ -79,7 +79,7 @@ pub struct Zone {
 pub struct Census {
     /// All of them, by number.
     pub gigabytes: Vec<Gigabyte>,
-    pub zones: Vec<Zone>,
+    pub zones: Vec<NodeRange>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,7 +94,8 @@ pub enum FrameRequest {
     },
     Release(GigabyteId),
     /// Hold this many loose blocks for faults and promotions, and zero up to `zero` more of them.
-    Stock {
+    #[serde(rename = "Stock")]
+    ReserveBlocks {
         node: Node,
         blocks: u16,
         zero: u16,
@@ -102,7 +103,8 @@ pub enum FrameRequest {
     /// List the pool of page tables, after moving a node's number of blocks towards this one.
     PoolTables(Option<(Node, u32)>),
     /// Zero up to so many free blocks, and leave them free.
-    Scrub {
+    #[serde(rename = "Scrub")]
+    ZeroFreePages {
         from: Block,
         blocks: u16,
     },
@@ -132,9 +134,11 @@ pub enum FrameReply {
     Counted(Census),
     Evacuated(StepResult),
     /// After zeroing, releasing or stocking.
-    Holds(Holding),
+    #[serde(rename = "Holds")]
+    Reserved(ReservedBlocks),
     TablePool(Vec<PooledBlock>),
-    Scrubbed(Scrubbed),
+    #[serde(rename = "Scrubbed")]
+    FreePagesZeroed(FreePagesZeroed),
     Failed(Failure),
     GroupPool(Vec<GroupBlock>),
     /// Those that are online, in order.
@@ -154,7 +158,7 @@ pub struct StepResult {
 
 /// In blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Holding {
+pub struct ReservedBlocks {
     pub held: u16,
     pub zeroed: u16,
 }

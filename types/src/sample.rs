@@ -19,7 +19,7 @@ pub enum Access {
 
 /// A property of a mapping that rules out promotion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Barrier {
+pub enum VmaExclusion {
     NoHugePage,
     Stack,
     Userfaultfd,
@@ -46,7 +46,7 @@ pub struct RegionSample {
     pub access: Access,
     /// Neighbouring pages of which exactly one was touched.
     pub edges: u16,
-    pub barrier: Option<Barrier>,
+    pub exclusion: Option<VmaExclusion>,
     /// Of most of its pages. Only the patched kernel tells this and the next two.
     pub node: Option<Node>,
     /// It begins an aligned gigabyte of its mapping that could be one page.
@@ -71,7 +71,7 @@ impl RegionSample {
             locked: false,
             edges: 0,
             access,
-            barrier: None,
+            exclusion: None,
             node: None,
             heads_gigabyte: false,
             gigantic: false,
@@ -120,7 +120,7 @@ pub struct Footprint {
 
 /// One slice of an address space.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Survey {
+pub struct ScanResult {
     /// Ends at [`Region::END`] when the slice is the last.
     pub span: Span,
     /// In address order. Any other region of the span is empty.

@@ -45,9 +45,10 @@ impl ReplicaLayout {
 
 /// `max_tables` limits each replica from then on, and frees nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum ReplicaOrder {
+pub enum ReplicaRequest {
     /// Changes nothing.
-    Look,
+    #[serde(rename = "Look")]
+    Query,
     Start {
         layout: ReplicaLayout,
         max_tables: u32,
@@ -121,9 +122,9 @@ pub struct Transfer {
 
 /// Of regions that were to go to other nodes, in pages, as the kernel shows afterwards.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Rehomed {
+pub struct MigratedToNode {
     pub moved: u32,
-    pub astray: u32,
+    pub misplaced: u32,
 }
 
 /// By the vCPU's number. `None` where it is not known.

@@ -21,7 +21,7 @@ pub enum TablePlacement {
 
 /// The default changes nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct GuestOrder {
+pub struct GuestRequest {
     /// Drops the second-level tables, which the guest then faults in again.
     pub placement: Option<TablePlacement>,
     /// How much it may ask to trade until the next order.
@@ -85,7 +85,7 @@ pub struct PooledBlock {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Scrubbed {
+pub struct FreePagesZeroed {
     /// `None` after the last block.
     pub next: Option<Block>,
     /// The free memory that was read, and the part of it that was not zero.

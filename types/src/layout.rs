@@ -106,7 +106,7 @@ pub struct LayoutSlice {
 
 /// Put each page of these regions at its own index in a block, whatever is there now.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MoveOrder {
+pub struct MoveRequest {
     pub regions: Vec<(Region, Block)>,
     /// Whether a page may also trade places with another of the same process.
     pub displaces_own: bool,

@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Barrier, Block, GuestCensus, GuestOrder, LayoutSlice, Measurement, MoveOrder, MoveResult, Node,
-    Region, RegionSample, Rehomed, ReplicaCensus, ReplicaOrder, Survey, TableCensus, TableCursor,
-    TableMove, TablesMoved, VcpuNodes,
+    Block, GuestCensus, GuestRequest, LayoutSlice, Measurement, MigratedToNode, MoveRequest,
+    MoveResult, Node, Region, RegionSample, ReplicaCensus, ReplicaRequest, ScanResult, TableCensus,
+    TableCursor, TableMove, TablesMoved, VcpuNodes, VmaExclusion,
 };
 
 /// One address space. `exec` or PID reuse gives a new one.
@@ -21,7 +21,8 @@ pub struct ProcessId {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
     /// Report about `limit` occupied regions, starting at `from`. Changes nothing.
-    Survey {
+    #[serde(rename = "Survey")]
+    Scan {
         from: Region,
         limit: usize,
     },
@@ -41,7 +42,7 @@ pub enum Request {
     },
     /// Close its PMU counters, until the next measurement.
     StopCounting,
-    Promote(Vec<PromotionOrder>),
+    Promote(Vec<PromotionRequest>),
     /// Look for zero-filled base pages in these huge pages. Changes nothing.
     CountZeroes(Vec<Region>),
     /// The same, never by a sample.
@@ -53,7 +54,8 @@ pub enum Request {
     /// Split those, which frees the parts that nothing maps.
     SplitPartial(Vec<Region>),
     /// Holds until the next one, or until the backend is dropped.
-    Govern(Governance),
+    #[serde(rename = "Govern")]
+    OverrideThp(ThpOverride),
     /// Move these huge pages into blocks of our reserve.
     Place(Vec<Placement>),
     /// Map the gigabyte that starts here as one page. Its huge pages must lie in order already.
@@ -65,7 +67,7 @@ pub enum Request {
         from: Region,
         limit: usize,
     },
-    Move(MoveOrder),
+    Move(MoveRequest),
     /// Report one slice of its page tables. Changes nothing.
     CountTables(TableCursor),
     MigrateTables(Vec<TableMove>),
@@ -74,17 +76,18 @@ pub enum Request {
     /// As [`Self::Place`], with our host moving the contents where it will.
     Trade(Vec<Placement>),
     /// Look at its virtual machine.
-    Guest(GuestOrder),
-    Replicate(ReplicaOrder),
+    Guest(GuestRequest),
+    Replicate(ReplicaRequest),
     /// Report the node that each vCPU of its virtual machine ran on last. Changes nothing.
     LocateVcpus,
     /// Move the pages of each region to its node.
-    Rehome(Vec<(Region, Node)>),
+    #[serde(rename = "Rehome")]
+    MigrateToNode(Vec<(Region, Node)>),
 }
 
 /// What the kernel may do to a process by itself. The default leaves it to the host's settings.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Governance {
+pub struct ThpOverride {
     pub excludes_khugepaged: bool,
     pub fault: Option<FaultSize>,
     /// New page tables come from the pool.
@@ -114,18 +117,18 @@ impl FaultSize {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PromotionOrder {
+pub struct PromotionRequest {
     pub region: Region,
     /// Refuse if the region has more holes than this by now.
     pub max_holes: u16,
     /// Whether the kernel may evict other memory for it. A stock kernel always may.
     pub may_reclaim: bool,
-    pub site: Site,
+    pub site: Destination,
 }
 
 /// Where to make a huge page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Site {
+pub enum Destination {
     Anywhere,
     /// A block of our reserve.
     Held(Block),
@@ -141,7 +144,8 @@ pub struct Placement {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
-    Surveyed(Survey),
+    #[serde(rename = "Surveyed")]
+    Scanned(ScanResult),
     /// The regions whose bits are now clear.
     Cleared(Vec<Region>),
     /// Leaves out regions that have become empty.
@@ -162,12 +166,14 @@ pub enum Reply {
     TablesMoved(TablesMoved),
     /// `None` if it has no virtual machine.
     Guest(Option<GuestCensus>),
-    Governed,
+    #[serde(rename = "Governed")]
+    ThpOverridden,
     Failed(Failure),
     Replicas(ReplicaCensus),
     Vcpus(VcpuNodes),
-    Rehomed(Rehomed),
-    /// Governed with a limit on faults, of which so many have been granted.
+    #[serde(rename = "Rehomed")]
+    MigratedToNode(MigratedToNode),
+    /// ThpOverridden with a limit on faults, of which so many have been granted.
     FaultsGranted(u32),
     /// Leaves out the regions that hold none.
     Partial(Vec<PartialPages>),
@@ -223,7 +229,8 @@ pub enum Refusal {
     /// By `mlock`.
     Locked,
     Unreadable,
-    Barred(Barrier),
+    #[serde(rename = "Barred")]
+    Excluded(VmaExclusion),
     ThpDisabled,
     NoHugePageFree,
     CgroupFull,
@@ -254,10 +261,10 @@ impl Refusal {
         Self::Pinned,
         Self::Locked,
         Self::Unreadable,
-        Self::Barred(Barrier::NoHugePage),
-        Self::Barred(Barrier::Stack),
-        Self::Barred(Barrier::Userfaultfd),
-        Self::Barred(Barrier::ReadOnly),
+        Self::Excluded(VmaExclusion::NoHugePage),
+        Self::Excluded(VmaExclusion::Stack),
+        Self::Excluded(VmaExclusion::Userfaultfd),
+        Self::Excluded(VmaExclusion::ReadOnly),
         Self::ThpDisabled,
         Self::NoHugePageFree,
         Self::CgroupFull,
@@ -267,7 +274,7 @@ impl Refusal {
         Self::WrongNode,
         Self::Cancelled,
         Self::Unexplained,
-        Self::Barred(Barrier::NotAdvised),
+        Self::Excluded(VmaExclusion::NotAdvised),
         Self::LazyFree,
         Self::NodeFull,
     ];
@@ -282,11 +289,11 @@ impl Refusal {
             Self::Shared => "shared",
             Self::Swapped => "swapped",
             Self::Pinned => "pinned",
-            Self::Barred(Barrier::NoHugePage) => "madv-nohugepage",
-            Self::Barred(Barrier::Stack) => "stack",
-            Self::Barred(Barrier::Userfaultfd) => "userfaultfd",
-            Self::Barred(Barrier::ReadOnly) => "read-only",
-            Self::Barred(Barrier::NotAdvised) => "not-advised",
+            Self::Excluded(VmaExclusion::NoHugePage) => "madv-nohugepage",
+            Self::Excluded(VmaExclusion::Stack) => "stack",
+            Self::Excluded(VmaExclusion::Userfaultfd) => "userfaultfd",
+            Self::Excluded(VmaExclusion::ReadOnly) => "read-only",
+            Self::Excluded(VmaExclusion::NotAdvised) => "not-advised",
             Self::LazyFree => "lazy-free",
             Self::NodeFull => "node-full",
             Self::ThpDisabled => "thp-disabled",

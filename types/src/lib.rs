@@ -18,24 +18,25 @@ mod tables;
 
 pub use address::{Frame, Region, Span, VirtAddr};
 pub use guest::{
-    GuestBlock, GuestCensus, GuestOrder, NodeShare, PooledBlock, Scrubbed, TablePlacement, Trades,
+    FreePagesZeroed, GuestBlock, GuestCensus, GuestRequest, NodeShare, PooledBlock, TablePlacement,
+    Trades,
 };
-pub use layout::{LayoutSlice, MoveOrder, MoveResult, RegionLayout, Run, RunLengths};
+pub use layout::{LayoutSlice, MoveRequest, MoveResult, RegionLayout, Run, RunLengths};
 pub use memory::{DomainId, MemoryReading, Usage};
 pub use options::{CounterChoice, Options, SamplerChoice};
 pub use overhead::{Measurement, PerfEvent, ProbeSample, WalkEvents, WalkUnit};
 pub use physical::{
-    Block, Census, EvacuationStep, FrameReply, FrameRequest, Gigabyte, GigabyteId, Holding, Node,
-    StepResult, Zone,
+    Block, Census, EvacuationStep, FrameReply, FrameRequest, Gigabyte, GigabyteId, Node, NodeRange,
+    ReservedBlocks, StepResult,
 };
 pub use replicas::{
-    Cpu, Group, GroupBlock, GroupResize, MAX_CPUS, MAX_GROUPS, Rehomed, Replica, ReplicaCensus,
-    ReplicaLayout, ReplicaOrder, ReplicaRefusal, Transfer, VcpuNodes,
+    Cpu, Group, GroupBlock, GroupResize, MAX_CPUS, MAX_GROUPS, MigratedToNode, Replica,
+    ReplicaCensus, ReplicaLayout, ReplicaRefusal, ReplicaRequest, Transfer, VcpuNodes,
 };
 pub use request::{
-    ActionResult, Failure, FaultSize, Governance, PartialPages, Placement, ProcessId,
-    PromotionOrder, Refusal, Reply, Request, Site, ZeroCount,
+    ActionResult, Destination, Failure, FaultSize, PartialPages, Placement, ProcessId,
+    PromotionRequest, Refusal, Reply, Request, ThpOverride, ZeroCount,
 };
-pub use sample::{Access, Barrier, Footprint, RegionSample, Survey};
+pub use sample::{Access, Footprint, RegionSample, ScanResult, VmaExclusion};
 pub use size::{Bytes, PAGES_PER_REGION, REGIONS_PER_GIGABYTE, Share};
 pub use tables::{Level, NodeSet, Table, TableCensus, TableCursor, TableMove, TablesMoved};
