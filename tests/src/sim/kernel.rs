@@ -125,6 +125,8 @@ pub struct SimProcess {
     pub in_cgroup: bool,
     /// Its scans take an hour.
     pub hangs: bool,
+    pub thp_disabled: bool,
+    pub real_time: bool,
     pub governance: ThpOverride,
     pub faults_granted: u32,
     pub running_on: NodeSet,
@@ -138,13 +140,15 @@ pub struct SimProcess {
 }
 
 impl SimProcess {
-    pub(super) fn new(regions: Vec<SimRegion>, in_cgroup: bool) -> Self {
+    pub fn new(regions: Vec<SimRegion>, in_cgroup: bool) -> Self {
         let resident_pages = regions.iter().map(|region| u64::from(region.resident)).sum();
         Self {
             regions,
             resident_pages,
             in_cgroup,
             hangs: false,
+            thp_disabled: false,
+            real_time: false,
             governance: ThpOverride::default(),
             faults_granted: 0,
             running_on: NodeSet::from_iter([Node(0)]),
@@ -245,6 +249,8 @@ impl SimProcess {
             footprint: Footprint {
                 anonymous: self.resident(),
                 cpu_time: now.0,
+                thp_disabled: self.thp_disabled,
+                real_time: self.real_time,
                 running_on: self.running_on,
                 memory_allowed: (0..4).map(Node).collect(),
                 vcpus: self.guest.iter().flat_map(|guest| &guest.shares).map(|it| it.vcpus).sum(),

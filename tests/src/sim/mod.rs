@@ -95,9 +95,14 @@ impl Sim {
         in_cgroup: bool,
         regions: impl IntoIterator<Item = SimRegion>,
     ) -> ProcessId {
+        self.admit(settings, SimProcess::new(regions.into_iter().collect(), in_cgroup))
+    }
+
+    pub fn admit(&mut self, settings: ProcessSettings, process: SimProcess) -> ProcessId {
+        let in_cgroup = process.in_cgroup;
         self.spawned += 1;
         let id = ProcessId { generation: self.spawned.into(), pid: self.spawned.into() };
-        self.kernel.processes.insert(id, SimProcess::new(regions.into_iter().collect(), in_cgroup));
+        self.kernel.processes.insert(id, process);
         self.send(Event::Process {
             id,
             settings: self.tape.as_ref().map_or(settings, |tape| tape.judge(id)),

@@ -1,5 +1,6 @@
 //! The engine against the simulated kernel, where minutes and terabytes are cheap.
 
+mod admission;
 mod appraisal;
 mod bloat;
 mod block_homes;
