@@ -4,79 +4,19 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use hugepaged_types::{
-    Block, Node, PAGES_PER_REGION, ProcessId, REGIONS_PER_GIGABYTE, Region, Span,
-};
+use hugepaged_types::{Block, PAGES_PER_REGION, ProcessId};
 
-use super::terrain::{Terrain, overlaps};
-use crate::locator::Mapping;
+use super::phys_map::{PhysMap, overlaps};
+use crate::model::{Anchor, GIGABYTE, Mapping, Offset};
 
-const GIGABYTE: u64 = REGIONS_PER_GIGABYTE as u64;
-/// Bounds the work of placing one. Past it, only a larger mapping gets an anchor.
+/// Bounds the work of placing an anchor. Past it, only a larger mapping gets an anchor.
 const MAX_ANCHORS: usize = 4096;
 /// A block with an unmovable frame breaks the run for good, so it costs more than moving one does.
-const SPOILT_COST: u64 = 8 * PAGES_PER_REGION as u64;
+const UNMOVABLE_COST: u64 = 8 * PAGES_PER_REGION as u64;
 /// For each gigabyte that could have been one page.
-const MISALIGNED_COST: u64 = 128 * SPOILT_COST;
+const MISALIGNED_COST: u64 = 128 * UNMOVABLE_COST;
 
-/// From a region's number to its block's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Offset(i64);
-
-impl Offset {
-    pub fn between(region: Region, block: Block) -> Self {
-        Self(block.0.wrapping_sub(region.0).cast_signed())
-    }
-
-    fn is_gigabyte_aligned(self) -> bool {
-        self.0.unsigned_abs().is_multiple_of(GIGABYTE)
-    }
-
-    pub fn is_gigabyte_start(self, region: Region) -> bool {
-        self.is_gigabyte_aligned() && region.0.is_multiple_of(GIGABYTE)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Anchor {
-    pub owner: ProcessId,
-    pub span: Span,
-    pub node: Node,
-    first: Block,
-}
-
-impl Anchor {
-    pub fn block(&self, region: Region) -> Block {
-        Block(self.first.0 + (region.0 - self.span.start.0))
-    }
-
-    pub fn is_gigabyte_aligned(&self) -> bool {
-        self.offset().is_gigabyte_aligned()
-    }
-
-    fn blocks(&self) -> Range<Block> {
-        self.first..self.block(self.span.end)
-    }
-
-    fn offset(&self) -> Offset {
-        Offset::between(self.span.start, self.first)
-    }
-
-    fn at(self, offset: Offset) -> Option<Self> {
-        Some(Self { first: Block(self.span.start.0.checked_add_signed(offset.0)?), ..self })
-    }
-
-    /// What a mapping asks for, if its pages are dense enough and nearly all on one node.
-    fn wanted_by(owner: ProcessId, mapping: &Mapping) -> Option<Self> {
-        let spans = [mapping.span, mapping.extent];
-        let span = spans.into_iter().find(|span| mapping.occupied * 4 >= span.length())?;
-        let mut nodes = mapping.regions_by_node.iter();
-        let (&node, _) = nodes.find(|(_, regions)| **regions * 4 >= mapping.occupied * 3)?;
-        Some(Self { owner, span, node, first: Block(0) })
-    }
-}
-
-/// By their first blocks. No two overlap.
+/// All anchors, by their first blocks. No two overlap.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Anchors(BTreeMap<Block, Anchor>);
 
@@ -101,7 +41,7 @@ impl Anchors {
         owner: ProcessId,
         mappings: &[Mapping],
         is_old: impl Fn(&Mapping) -> bool,
-        terrain: &Terrain,
+        map: &PhysMap,
     ) {
         let earlier: Vec<Anchor> = self.iter().filter(|a| a.owner == owner).copied().collect();
         self.retain(|other| other != owner);
@@ -125,18 +65,16 @@ impl Anchors {
             let kept = kept.filter(|kept| self.0.get(&kept.first) == Some(kept));
             kept.iter().for_each(|kept| _ = self.0.remove(&kept.first));
             let grown = kept.and_then(|kept| wanted.at(kept.offset())).filter(|grown| {
-                terrain.admits(grown.node, grown.blocks(), |leaf| has_leaf(mapping, grown, leaf))
+                map.admits(grown.node, grown.blocks(), |leaf| has_leaf(mapping, grown, leaf))
                     && self.within(grown.blocks()).all(|a| a.span.length() < grown.span.length())
             });
-            if let Some(anchor) =
-                grown.or_else(|| self.find_room(wanted, mapping, terrain)).or(kept)
-            {
+            if let Some(anchor) = grown.or_else(|| self.find_room(wanted, mapping, map)).or(kept) {
                 self.insert(anchor);
             }
         }
     }
 
-    /// Evicts whatever is in its way.
+    /// Evicts the anchors that the new one overlaps.
     fn insert(&mut self, anchor: Anchor) {
         let evicted: Vec<Block> = self.within(anchor.blocks()).map(|other| other.first).collect();
         evicted.iter().for_each(|first| _ = self.0.remove(first));
@@ -147,14 +85,14 @@ impl Anchors {
         }
     }
 
-    /// Between all others if it can, and otherwise over the smallest that must give way.
-    fn find_room(&self, wanted: Anchor, mapping: &Mapping, terrain: &Terrain) -> Option<Anchor> {
+    /// Places an anchor between the others if it fits, and otherwise over the smallest ones.
+    fn find_room(&self, wanted: Anchor, mapping: &Mapping, map: &PhysMap) -> Option<Anchor> {
         let lengths = self.iter().map(|anchor| anchor.span.length());
         let mut evictable: Vec<u64> =
             lengths.filter(|&length| length < wanted.span.length()).chain([0]).collect();
         evictable.sort_unstable();
         evictable.dedup();
-        let fit = |&length: &u64| self.best_fit(wanted, length, mapping, terrain);
+        let fit = |&length: &u64| self.best_fit(wanted, length, mapping, map);
         fit(&0).or_else(|| fit(evictable.get(evictable.partition_point(|l| fit(l).is_none()))?))
     }
 
@@ -164,7 +102,7 @@ impl Anchors {
         wanted: Anchor,
         evictable: u64,
         mapping: &Mapping,
-        terrain: &Terrain,
+        map: &PhysMap,
     ) -> Option<Anchor> {
         let span = wanted.span;
         let gigabytes = (span.end.0 / GIGABYTE).saturating_sub(span.start.0.div_ceil(GIGABYTE));
@@ -172,7 +110,7 @@ impl Anchors {
         let in_place =
             |offset| mapping.offsets.get(&offset).filter(|&&pages| pages * 8 >= mapping.pages);
 
-        let starts = terrain.starts().chain(self.iter().map(|anchor| anchor.blocks().end));
+        let starts = map.starts().chain(self.iter().map(|anchor| anchor.blocks().end));
         let offsets = starts.map(|start| Offset::between(span.start, start)).flat_map(|offset| {
             let aligned = Offset(offset.0 + (-offset.0).rem_euclid(GIGABYTE.cast_signed()));
             [offset].into_iter().chain((gigabytes > 0).then_some(aligned))
@@ -180,12 +118,12 @@ impl Anchors {
         let places = offsets.chain(mapping.offsets.keys().copied()).filter_map(|o| wanted.at(o));
         let fits = places.filter(|place| {
             self.within(place.blocks()).all(|other| other.span.length() <= evictable)
-                && terrain.admits(place.node, place.blocks(), |leaf| has_leaf(mapping, place, leaf))
+                && map.admits(place.node, place.blocks(), |leaf| has_leaf(mapping, place, leaf))
         });
         fits.min_by_key(|place| {
             let to_move = mapping.pages.saturating_sub(*in_place(place.offset()).unwrap_or(&0));
             let misaligned = if place.is_gigabyte_aligned() { 0 } else { gigabytes };
-            let flaws = terrain.unmovable_blocks(place.blocks()) * SPOILT_COST
+            let flaws = map.unmovable_blocks(place.blocks()) * UNMOVABLE_COST
                 + misaligned * MISALIGNED_COST;
             (to_move + flaws, place.first)
         })

@@ -5,19 +5,18 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::time::Duration;
 
-use hugepaged_types::{Bytes, FrameRequest, MoveRequest, MoveResult, ProcessId, Request, Span};
+use hugepaged_types::{Bytes, FrameRequest, MoveRequest, ProcessId, Reply, Request, Span};
 
-use super::{Context, RETRY};
-use crate::backoff::cool_down;
-use crate::guards::Conditions;
-use crate::locator::Mapping;
-use crate::process::Process;
-use crate::{Cause, Time};
+use super::task::{FrameContext, FrameTask, RETRY};
+use crate::interface::{Cause, Notice};
+use crate::model::{Mapping, ProcessState};
+use crate::task::{Change, ProcessContext};
+use crate::time::{Failures, Time};
 
 /// A mapping must last this long to be worth an anchor.
 const MIN_AGE: Duration = Duration::from_secs(3);
 /// How long a gigabyte that is about to be put in order is kept from being copied whole.
-pub(crate) const LEAD: Duration = Duration::from_secs(8);
+pub(crate) const COALESCING_LEAD: Duration = Duration::from_secs(8);
 const BATCH: usize = 8;
 
 /// How coalescing one process goes.
@@ -25,29 +24,61 @@ const BATCH: usize = 8;
 struct Progress {
     /// Its mappings, and when each was first seen.
     seen: Vec<(Span, Time)>,
-    /// Pages, in this pass.
+    /// The pages of this pass that were placed, and whose frames were occupied or busy.
     placed: u64,
     occupied: u64,
     busy: u64,
-    /// Passes on end that left something and placed nothing.
-    fruitless: u8,
+    /// Passes in a row that left something and placed nothing.
+    failures: Failures,
     /// Waiting for its own pages to make way moves each just once, but a cycle never does.
     displaces_own: bool,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Coalescer {
+pub(crate) struct Coalescer {
     progress: BTreeMap<ProcessId, Progress>,
     last_served: Option<ProcessId>,
 }
 
+impl FrameTask for Coalescer {
+    fn poll(&mut self, cx: &mut FrameContext<'_>) -> Option<FrameRequest> {
+        let now = cx.host.now;
+        let enrolled =
+            || self.progress.keys().filter_map(|id| Some((*id, &**cx.processes.get(id)?)));
+        let is_moving = enrolled()
+            .any(|(_, process)| process.is_busy_with(|cause| cause == Cause::Coalescing, now));
+        let finished = enrolled().find(|(_, process)| {
+            process.layout.mappings.is_some() && process.layout.misplaced.is_empty()
+        });
+        if let Some((id, _)) = finished {
+            if cx.plan.needs_count(now) {
+                return Some(FrameRequest::Count);
+            }
+            self.conclude_pass(id, cx);
+            cx.wake_at(now);
+        }
+        if is_moving {
+            cx.wake_at(now + RETRY);
+        } else {
+            self.queue_moves(cx);
+        }
+        None
+    }
+
+    fn on_change(&mut self, change: Change) {
+        if let Change::Layout(id) = change {
+            self.progress.entry(id).or_default();
+        }
+    }
+}
+
 impl Coalescer {
     /// Drops the anchors of the processes that are gone, or no longer coalesced.
-    pub fn review(&mut self, context: &mut Context<'_>) {
-        let Context { conditions, processes, plan, .. } = context;
+    pub fn review(&mut self, cx: &mut FrameContext<'_>) {
+        let FrameContext { host, processes, plan, .. } = cx;
         self.progress.retain(|id, _| match processes.get_mut(id) {
-            Some(process) if !conditions.coalesces(process) => {
-                process.locator.stop_coalescing();
+            Some(process) if !host.coalesces(process) => {
+                process.layout.stop_coalescing();
                 false
             }
             process => process.is_some(),
@@ -55,125 +86,92 @@ impl Coalescer {
         plan.anchors.retain(|owner| self.progress.contains_key(&owner));
     }
 
-    /// The process has a slice or a pass to deal with.
-    pub fn enrol(&mut self, id: ProcessId) {
-        self.progress.entry(id).or_default();
-    }
-
-    pub fn step(&mut self, context: &mut Context<'_>) -> Option<FrameRequest> {
-        let now = context.conditions.now;
-        let enrolled =
-            || self.progress.keys().filter_map(|id| Some((*id, &**context.processes.get(id)?)));
-        let is_moving = enrolled().any(|(_, process)| {
-            process.has_errand(|cause| cause == Cause::Coalescing) && !process.is_stuck(now)
-        });
-        let finished = enrolled().find(|(_, process)| {
-            process.locator.mappings.is_some() && process.locator.misplaced.is_empty()
-        });
-        if let Some((id, _)) = finished {
-            if context.plan.needs_count(now) {
-                return Some(FrameRequest::Count);
-            }
-            self.conclude_pass(id, context);
-            context.wake_at(now);
-        }
-        if is_moving {
-            context.wake_at(now + RETRY);
-        } else {
-            self.order_moves(context);
-        }
-        None
-    }
-
-    fn order_moves(&mut self, context: &mut Context<'_>) -> Option<()> {
-        let has_work = |process: &Process| {
-            !process.locator.misplaced.is_empty()
-                && !process.is_building
-                && context.conditions.is_acting()
-                && context.conditions.may_demote(process)
+    fn queue_moves(&mut self, cx: &mut FrameContext<'_>) -> Option<()> {
+        let has_work = |process: &ProcessState| {
+            !process.layout.misplaced.is_empty()
+                && !process.is_collapsing_pud
+                && cx.host.splits(process)
         };
         let after_last = self.last_served.map_or(Bound::Unbounded, Bound::Excluded);
         let mut in_turn = self.progress.range((after_last, Bound::Unbounded)).chain(&self.progress);
         let (&id, progress) =
-            in_turn.find(|(id, _)| context.processes.get(id).is_some_and(|p| has_work(p)))?;
-        if context.has_come(context.conditions.coalescing_rate.ready_at()) {
-            let misplaced = context.processes[&id].locator.misplaced.iter().take(BATCH);
+            in_turn.find(|(id, _)| cx.processes.get(id).is_some_and(|p| has_work(p)))?;
+        if cx.has_come(cx.host.coalescing_rate.ready_at()) {
+            let misplaced = cx.processes[&id].layout.misplaced.iter().take(BATCH);
             let regions = misplaced.map(|(&region, &block)| (region, block)).collect();
-            let order = MoveRequest { regions, displaces_own: progress.displaces_own };
-            context.order(id, Request::Move(order), Cause::Coalescing);
+            let request = MoveRequest { regions, displaces_own: progress.displaces_own };
+            cx.enqueue(id, Request::Move(request), Cause::Coalescing);
             self.last_served = Some(id);
         }
         Some(())
     }
 
-    pub fn take(
-        &mut self,
-        id: ProcessId,
-        results: &[MoveResult],
-        process: &mut Process,
-        conditions: &mut Conditions,
-    ) {
-        let now = conditions.now;
-        let Some(progress) = self.progress.get_mut(&id) else { return };
+    pub fn on_process_reply(&mut self, reply: &Reply, cx: &mut ProcessContext<'_>) {
+        let ProcessContext { process, host, out } = cx;
+        let Reply::Moved(results) = reply else { return process.layout.misplaced.clear() };
+        results.iter().for_each(|&result| out.emit(Notice::Moved { process: process.id, result }));
+        let now = host.now;
+        let Some(progress) = self.progress.get_mut(&process.id) else { return };
         for result in results {
-            process.locator.misplaced.remove(&result.region);
+            process.layout.misplaced.remove(&result.region);
             let placed = result.placed();
             progress.placed += u64::from(placed);
             progress.occupied += u64::from(result.occupied);
             progress.busy += u64::from(result.busy + result.pinned);
             // A refusal costs time too, so each region counts for something.
             let copied = result.copied().max(16);
-            conditions.coalescing_rate.spend(Bytes::pages(copied), now);
-            if let Some(anchor) = process.locator.anchor_of(result.region).filter(|_| placed > 0) {
-                process
-                    .ranges
-                    .postpone(Span { start: result.region, ..anchor.span }, now + LEAD / 2);
+            host.coalescing_rate.spend(Bytes::pages(copied), now);
+            if let Some(anchor) = process.layout.anchor_of(result.region).filter(|_| placed > 0) {
+                process.gigabytes.postpone(
+                    Span { start: result.region, ..anchor.span },
+                    now + COALESCING_LEAD / 2,
+                );
             }
         }
     }
 
-    fn conclude_pass(&mut self, id: ProcessId, context: &mut Context<'_>) -> Option<()> {
-        let now = context.conditions.now;
-        let mappings = context.processes.get_mut(&id)?.locator.mappings.take()?;
+    fn conclude_pass(&mut self, id: ProcessId, cx: &mut FrameContext<'_>) -> Option<()> {
+        let now = cx.host.now;
+        let mappings = cx.processes.get_mut(&id)?.layout.mappings.take()?;
         let progress = self.progress.get_mut(&id)?;
         let born = |span: Span| {
             let earlier = progress.seen.iter().filter(|(old, _)| old.overlap(span).is_some());
             earlier.map(|&(_, since)| since).min().unwrap_or(now)
         };
         let is_old = |mapping: &Mapping| now.since(born(mapping.span)) >= MIN_AGE;
-        let terrain = context.plan.terrain(now);
-        context.plan.anchors.reconcile(id, &mappings, is_old, &terrain);
+        let map = cx.plan.phys_map(now);
+        cx.plan.anchors.reconcile(id, &mappings, is_old, &map);
         let young: Vec<Span> = mappings.iter().filter(|m| !is_old(m)).map(|m| m.span).collect();
         progress.seen = mappings.iter().map(|mapping| (mapping.span, born(mapping.span))).collect();
 
-        let rest = progress.end_pass().into_iter().chain((!young.is_empty()).then_some(MIN_AGE));
-        let process = context.processes.get_mut(&id)?;
-        process.locator.wanted_at = rest.min().map(|rest| now + rest);
-        young.into_iter().for_each(|span| process.ranges.postpone(span, now + LEAD));
-        context.ordered.push(id);
-        self.hand_out_anchors(context);
+        let wait = progress.end_pass().into_iter().chain((!young.is_empty()).then_some(MIN_AGE));
+        let process = cx.processes.get_mut(&id)?;
+        process.layout.wanted_at = wait.min().map(|wait| now + wait);
+        young.into_iter().for_each(|span| process.gigabytes.postpone(span, now + COALESCING_LEAD));
+        cx.out.dispatch(id);
+        self.hand_out_anchors(cx);
         Some(())
     }
 
     /// One process's new anchor may have evicted another's.
-    fn hand_out_anchors(&self, context: &mut Context<'_>) {
-        let now = context.conditions.now;
+    fn hand_out_anchors(&self, cx: &mut FrameContext<'_>) {
+        let now = cx.host.now;
         let mut by_owner = BTreeMap::<_, Vec<_>>::new();
-        context.plan.anchors.iter().for_each(|&a| by_owner.entry(a.owner).or_default().push(a));
+        cx.plan.anchors.iter().for_each(|&a| by_owner.entry(a.owner).or_default().push(a));
         for id in self.progress.keys() {
             let mut anchors = by_owner.remove(id).unwrap_or_default();
             anchors.sort_by_key(|anchor| anchor.span.start);
-            let Some(process) = context.processes.get_mut(id) else { continue };
-            if anchors == process.locator.anchors {
+            let Some(process) = cx.processes.get_mut(id) else { continue };
+            if anchors == process.layout.anchors {
                 continue;
             }
-            for anchor in anchors.iter().filter(|new| !process.locator.anchors.contains(new)) {
-                process.ranges.postpone(anchor.span, now + LEAD);
+            for anchor in anchors.iter().filter(|new| !process.layout.anchors.contains(new)) {
+                process.gigabytes.postpone(anchor.span, now + COALESCING_LEAD);
             }
-            process.locator.anchors = anchors;
-            process.locator.misplaced.clear();
-            process.locator.wanted_at = Some(now);
-            context.ordered.push(*id);
+            process.layout.anchors = anchors;
+            process.layout.misplaced.clear();
+            process.layout.wanted_at = Some(now);
+            cx.out.dispatch(*id);
         }
     }
 }
@@ -185,10 +183,10 @@ impl Progress {
             [&mut self.placed, &mut self.occupied, &mut self.busy].map(std::mem::take);
         let has_tried_all = std::mem::replace(&mut self.displaces_own, placed * 4 < occupied);
         if placed > 0 || (occupied > 0 && !has_tried_all) {
-            self.fruitless = 0;
+            self.failures.reset();
             return Some(RETRY);
         }
-        self.fruitless = self.fruitless.saturating_add(1);
-        (occupied + busy > 0).then(|| cool_down(self.fruitless))
+        let wait = self.failures.add();
+        (occupied + busy > 0).then_some(wait)
     }
 }

@@ -1,34 +1,48 @@
 //! `hugepagectl compact`: makes free gigabytes, and says what blocks the rest.
 
-use std::collections::BTreeMap;
+use hugepaged_types::{FrameReply, FrameRequest, Refusal};
 
-use hugepaged_types::{Bytes, FrameReply, FrameRequest, GigabyteId, Node};
-use serde::{Deserialize, Serialize};
-
-use super::Context;
 use super::evacuation::Evacuation;
-use super::plan::{Plan, Wish};
-use crate::{Blocker, Command, Notice, Time};
+use super::plan::{Constraints, Plan};
+use super::task::{FrameContext, FrameTask};
+use crate::interface::{Blocker, CompactionProgress, CompactionRequest, Notice};
+use crate::task::Completion;
+use crate::time::Time;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CompactionRequest {
-    /// `None` for as many as can be made. Those that are free already count.
-    pub gigabytes: Option<u32>,
-    pub node: Option<Node>,
-    pub drop_cache: bool,
-    pub dry_run: bool,
+/// There is one compaction at a time.
+#[derive(Debug, Default)]
+pub(crate) struct Compactor(Option<Compaction>);
+
+impl Compactor {
+    pub fn start(&mut self, request: CompactionRequest, plan: &mut Plan) {
+        self.0.get_or_insert_with(|| Compaction::new(request));
+        plan.forget_count();
+    }
+
+    /// Returns whether there was a compaction to stop.
+    pub fn stop(&mut self, why: &'static str, plan: &mut Plan) -> bool {
+        self.0.as_mut().map(|compaction| compaction.finish(Err(why), plan)).is_some()
+    }
 }
 
-/// In a dry run, what would have happened.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct CompactionProgress {
-    pub made: Vec<GigabyteId>,
-    pub copied: Bytes,
-    pub dropped: Bytes,
-    /// The other gigabytes, once no more can be made.
-    pub blocked: BTreeMap<GigabyteId, Blocker>,
-    /// Set in the last notice. An error says why it stopped early.
-    pub end: Option<Result<(), &'static str>>,
+impl FrameTask for Compactor {
+    fn poll(&mut self, cx: &mut FrameContext<'_>) -> Option<FrameRequest> {
+        let compaction = self.0.as_mut()?;
+        let request = compaction.advance(cx);
+        cx.out.emit(Notice::Compaction(compaction.progress.clone()));
+        self.0.take_if(|compaction| compaction.progress.end.is_some());
+        request
+    }
+
+    fn on_reply(
+        &mut self,
+        done: &Completion<'_, FrameRequest, FrameReply>,
+        cx: &mut FrameContext<'_>,
+    ) {
+        if let Some(compaction) = &mut self.0 {
+            compaction.on_reply(done.reply, cx);
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -41,111 +55,101 @@ enum Stage {
 }
 
 #[derive(Debug)]
-pub(super) struct Compaction {
-    order: CompactionRequest,
+struct Compaction {
+    request: CompactionRequest,
     stage: Stage,
-    /// What it has made stays in the reserve until the end, so that nothing moves in.
+    /// The gigabytes that are made stay in the reserve until the end, so that nothing moves in.
     progress: CompactionProgress,
 }
 
 impl Compaction {
-    pub fn new(order: CompactionRequest) -> Self {
-        Self { order, stage: Stage::Choosing, progress: CompactionProgress::default() }
+    fn new(request: CompactionRequest) -> Self {
+        Self { request, stage: Stage::Choosing, progress: CompactionProgress::default() }
     }
 
-    pub fn has_ended(&self) -> bool {
-        self.progress.end.is_some()
-    }
-
-    pub fn finish(&mut self, end: Result<(), &'static str>, plan: &mut Plan) {
+    fn finish(&mut self, end: Result<(), &'static str>, plan: &mut Plan) {
         match &self.stage {
             Stage::Releasing(_) => return,
             Stage::Emptying(evacuation) => _ = plan.to_release.insert(evacuation.source()),
             Stage::Choosing | Stage::Checking => {}
         }
-        plan.to_release.extend(self.progress.made.iter().filter(|_| !self.order.dry_run));
+        plan.to_release.extend(self.progress.made.iter().filter(|_| !self.request.dry_run));
         plan.forget_count();
         self.stage = Stage::Releasing(end);
     }
 
     fn wants_more(&self) -> bool {
-        self.order.gigabytes.is_none_or(|wanted| self.progress.made.len() < wanted as usize)
+        self.request.gigabytes.is_none_or(|wanted| self.progress.made.len() < wanted as usize)
     }
 
-    fn note_blockers(&mut self, plan: &Plan, wish: Wish, now: Time) {
+    fn note_blockers(&mut self, plan: &Plan, constraints: Constraints, now: Time) {
         if self.wants_more() {
             let others =
-                plan.blockers(wish, now).filter(|(id, _)| !self.progress.made.contains(id));
+                plan.blockers(constraints, now).filter(|(id, _)| !self.progress.made.contains(id));
             self.progress.blocked = others.collect();
         }
     }
 
-    pub fn step(&mut self, context: &mut Context<'_>) -> Option<FrameRequest> {
-        let request = self.advance(context);
-        context.commands.push(Command::Emit(Notice::Compaction(self.progress.clone())));
-        request
-    }
-
-    fn advance(&mut self, context: &mut Context<'_>) -> Option<FrameRequest> {
-        let now = context.conditions.now;
-        let wish = Wish {
-            node: self.order.node,
-            selection: context.conditions.settings.gigantic.selection,
-            drop_cache: self.order.drop_cache,
+    fn advance(&mut self, cx: &mut FrameContext<'_>) -> Option<FrameRequest> {
+        let now = cx.host.now;
+        let constraints = Constraints {
+            node: self.request.node,
+            selection: cx.host.settings.gigantic.selection,
+            drop_cache: self.request.drop_cache,
             makes_room: false,
         };
         match &self.stage {
-            Stage::Emptying(evacuation) => return evacuation.request(context),
+            Stage::Emptying(evacuation) => return evacuation.request(cx),
             Stage::Releasing(end) => {
                 self.progress.end = Some(*end);
                 return None;
             }
-            _ if context.plan.needs_count(now) => return Some(FrameRequest::Count),
-            Stage::Choosing if self.order.dry_run => self.rehearse(wish, context),
+            _ if cx.plan.needs_count(now) => return Some(FrameRequest::Count),
+            Stage::Choosing if self.request.dry_run => self.rehearse(constraints, cx),
             Stage::Choosing => {
-                match self.wants_more().then(|| Evacuation::begin(wish, context)).flatten() {
+                match self.wants_more().then(|| Evacuation::begin(constraints, cx)).flatten() {
                     Some(evacuation) => self.stage = Stage::Emptying(evacuation),
                     None => {
-                        context.plan.forget_count();
+                        cx.plan.forget_count();
                         self.stage = Stage::Checking;
                     }
                 }
             }
             Stage::Checking => {
-                let lost = self.progress.made.extract_if(.., |id| !context.plan.is_held(*id));
+                let lost = self.progress.made.extract_if(.., |id| !cx.plan.is_held(*id));
                 let lost: Vec<_> = lost.collect();
-                context.plan.to_release.extend(&lost);
-                self.progress.made.iter().for_each(|&id| context.plan.keep_free(id, now));
-                self.note_blockers(context.plan, wish, now);
-                let taken = Blocker::Failed(hugepaged_types::Refusal::NotHeld);
+                cx.plan.to_release.extend(&lost);
+                self.progress.made.iter().for_each(|&id| cx.plan.keep_free(id, now));
+                self.note_blockers(cx.plan, constraints, now);
+                let taken = Blocker::Failed(Refusal::NotHeld);
                 self.progress.blocked.extend(lost.into_iter().map(|id| (id, taken)));
-                self.finish(Ok(()), context.plan);
+                self.finish(Ok(()), cx.plan);
             }
         }
-        context.wake_at(now);
+        cx.wake_at(now);
         None
     }
 
-    fn rehearse(&mut self, wish: Wish, context: &mut Context<'_>) {
-        let (mut plan, now) = (context.plan.clone(), context.conditions.now);
+    fn rehearse(&mut self, constraints: Constraints, cx: &mut FrameContext<'_>) {
+        let (mut plan, now) = (cx.plan.clone(), cx.host.now);
         while self.wants_more()
-            && let Some(choice) = plan.claim(wish, now)
+            && let Some(choice) = plan.claim(constraints, now)
         {
             self.progress.made.push(choice.source);
             self.progress.copied += choice.to_copy;
             self.progress.dropped += choice.to_drop;
         }
-        self.note_blockers(&plan, wish, now);
-        self.finish(Ok(()), context.plan);
+        self.note_blockers(&plan, constraints, now);
+        self.finish(Ok(()), cx.plan);
     }
 
-    pub fn take(&mut self, reply: &FrameReply, context: &mut Context<'_>) {
+    fn on_reply(&mut self, reply: &FrameReply, cx: &mut FrameContext<'_>) {
         if let FrameReply::Evacuated(result) = reply {
             self.progress.copied += result.copied;
             self.progress.dropped += result.dropped;
         }
         let Stage::Emptying(evacuation) = &mut self.stage else { return };
-        let has_failed = evacuation.take(reply, context).is_err();
+        let has_failed = evacuation.on_reply(reply, cx).is_err();
         if has_failed || evacuation.is_done() {
             self.progress.made.extend((!has_failed).then_some(evacuation.source()));
             self.stage = Stage::Choosing;

@@ -4,12 +4,12 @@ use hugepaged_types::{
     Bytes, EvacuationStep, FrameReply, FrameRequest, GigabyteId, REGIONS_PER_GIGABYTE, Refusal,
 };
 
-use super::plan::{Choice, Wish};
-use super::{Context, RETRY};
-use crate::Time;
+use super::plan::{Choice, Constraints};
+use super::task::{FrameContext, RETRY};
+use crate::time::Time;
 
 const STEP_BLOCKS: u16 = 16;
-/// Attempts at blocks that resist, since pages are often busy for a moment.
+/// Attempts at blocks that cannot be emptied, since pages are often busy for a moment.
 const ATTEMPTS: u8 = 4;
 
 #[derive(Debug)]
@@ -28,11 +28,11 @@ pub(super) struct Evacuation {
 
 impl Evacuation {
     /// The plan must have a fresh count.
-    pub fn begin(wish: Wish, context: &mut Context<'_>) -> Option<Self> {
-        let now = context.conditions.now;
+    pub fn begin(constraints: Constraints, cx: &mut FrameContext<'_>) -> Option<Self> {
+        let now = cx.host.now;
         Some(Self {
-            choice: context.plan.claim(wish, now)?,
-            drop_cache: wish.drop_cache,
+            choice: cx.plan.claim(constraints, now)?,
+            drop_cache: constraints.drop_cache,
             may_reclaim: false,
             has_begun: false,
             secured: 0,
@@ -57,27 +57,32 @@ impl Evacuation {
         if self.has_begun { self.secured + STEP_BLOCKS } else { REGIONS_PER_GIGABYTE }
     }
 
-    pub fn request(&self, context: &mut Context<'_>) -> Option<FrameRequest> {
-        if !(context.has_come(self.not_before) && context.may_copy()) {
+    pub fn request(&self, cx: &mut FrameContext<'_>) -> Option<FrameRequest> {
+        if !(cx.has_come(self.not_before) && cx.may_copy()) {
             return None;
         }
-        let targets = self.choice.targets.iter().filter(|&&id| !context.plan.is_claimed(id));
+        let targets = self.choice.targets.iter().filter(|&&id| !cx.plan.is_claimed(id));
         Some(FrameRequest::Evacuate(EvacuationStep {
             source: self.choice.source,
             blocks: self.secured..self.step_end(),
             targets: targets.copied().collect(),
             max_copied: Bytes::regions(if self.has_begun { STEP_BLOCKS } else { 0 }),
             drop_cache: self.drop_cache,
-            trade: context.conditions.trades(),
+            trade: cx.host.trades(),
         }))
     }
 
     /// After an error the gigabyte has been given up.
-    pub fn take(&mut self, reply: &FrameReply, context: &mut Context<'_>) -> Result<(), Refusal> {
-        let now = context.conditions.now;
+    pub fn on_reply(
+        &mut self,
+        reply: &FrameReply,
+        cx: &mut FrameContext<'_>,
+    ) -> Result<(), Refusal> {
+        let now = cx.host.now;
         let obstacle = match reply {
             FrameReply::Evacuated(result) if self.secured + result.held == self.step_end() => {
-                (self.secured, self.failures) = (self.step_end(), 0);
+                self.secured = self.step_end();
+                self.failures = 0;
                 None
             }
             // The free blocks that it could not take come up again in their turn.
@@ -88,7 +93,7 @@ impl Evacuation {
         let Some(refusal) = obstacle else {
             self.has_begun = true;
             if self.is_done() {
-                context.plan.succeed(self.source());
+                cx.plan.succeed(self.source());
             }
             return Ok(());
         };
@@ -102,7 +107,7 @@ impl Evacuation {
         if self.failures < ATTEMPTS && refusal != Refusal::Unexplained {
             return Ok(());
         }
-        context.plan.fail(self.source(), refusal, now);
+        cx.plan.fail(self.source(), refusal, now);
         Err(refusal)
     }
 }

@@ -5,281 +5,311 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use hugepaged_types::{
-    Bytes, Destination, FrameReply, FrameRequest, Node, Placement, ProcessId, PromotionRequest,
-    REGIONS_PER_GIGABYTE, Refusal, Region, Reply, Request,
+    Bytes, FrameReply, FrameRequest, Node, Placement, ProcessId, REGIONS_PER_GIGABYTE, Refusal,
+    Region, Reply, Request, ScanResult,
 };
 
-use super::anchors::Anchor;
+use super::coalescing::COALESCING_LEAD;
 use super::evacuation::Evacuation;
-use super::plan::Wish;
-use super::{Context, RETRY};
-use crate::guards::Conditions;
-use crate::ledger::Ledger;
-use crate::policies::Contender;
-use crate::process::Process;
-use crate::promotion::{self, ROUND_LIMIT, next_in_line};
-use crate::{Cause, State, Time};
+use super::plan::Constraints;
+use super::task::{FrameContext, FrameTask, RETRY};
+use crate::admission::{Budgets, ROUND_LIMIT, Requester, admit_collapse, admit_pud_split};
+use crate::interface::{Cause, State};
+use crate::model::{Anchor, HostState, ProcessState};
+use crate::policies::{Candidate, next_in_line};
+use crate::task::{Completion, ProcessContext};
+use crate::time::Time;
 
-/// How long regions may resist before their gigabyte is given up.
-const PATIENCE: Duration = Duration::from_secs(6);
-const HANG: Duration = Duration::from_secs(60);
+/// How long regions may fail to move before their gigabyte is given up.
+const TIMEOUT: Duration = Duration::from_secs(6);
+const HUNG_AFTER: Duration = Duration::from_secs(60);
 const NO_GIGABYTE: &str = "no-free-gigabyte";
 
 #[derive(Debug)]
-struct Project {
+struct PudCollapse {
     id: ProcessId,
     head: Region,
     node: Node,
-    /// It is not known yet that its pages do not lie in order.
+    /// The gigabyte's huge pages may lie in order already, so that attaching is worth a try.
     may_be_in_place: bool,
-    site: Option<Evacuation>,
+    evacuation: Option<Evacuation>,
     unplaced: BTreeSet<u16>,
     /// Since when, and why, no region has moved.
-    setback: Option<(Time, &'static str)>,
+    stalled: Option<(Time, &'static str)>,
     not_before: Time,
-    /// An error makes the range rest.
+    /// An error makes the gigabyte back off.
     end: Option<Result<(), &'static str>>,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Builder {
-    project: Option<Project>,
+pub(crate) struct PudCollapser {
+    collapse: Option<PudCollapse>,
 }
 
-/// Why the process gets no 1 GiB page just now, for a range with so much on base pages.
-pub(crate) fn hold(
-    process: &Process,
+/// Why the process gets no 1 GiB page just now, for a gigabyte with so much on base pages.
+pub(crate) fn pud_blocked_reason(
+    process: &ProcessState,
     unpromoted: Bytes,
-    ledger: &Ledger,
-    conditions: &Conditions,
+    budgets: &Budgets,
+    host: &HostState,
 ) -> Option<State> {
     if unpromoted > Bytes::ZERO {
-        // A scarce budget is shared out in 2 MiB pages, and a gigabyte needs no free one.
-        let hold = match conditions.hold(process, ledger) {
-            Some(State::Fragmented) => conditions.deference(process, ledger),
+        // A scarce budget is shared out in 2 MiB pages, and a gigabyte needs no free huge page.
+        let reason = match host.blocked_reason(Requester::Policy, process, budgets) {
+            Some(State::Fragmented) => host.yield_reason(process, budgets),
             other => other,
         };
-        return hold.or(ledger.is_scarce(process).then_some(State::Budget));
+        return reason.or(budgets.is_scarce(process).then_some(State::Budget));
     }
-    (conditions.inaction(process))
-        .or(process.is_stuck(conditions.now).then_some(State::Stuck))
-        .or(conditions.headroom.allowance(&process.cgroups, &conditions.settings.bloat).err())
+    (host.inactive_reason(process))
+        .or(process.is_stuck(host.now).then_some(State::Stuck))
+        .or(host.headroom.allowance(&process.cgroups, &host.settings.bloat).err())
 }
 
-impl Builder {
-    pub fn step(&mut self, context: &mut Context<'_>) -> Option<FrameRequest> {
-        let is_on = context.conditions.builds_gigantic() && context.conditions.is_acting();
-        if self.project.is_none() && !is_on {
+/// Updates the process's gigabytes from a scan, and splits the 1 GiB pages that the config no longer
+/// allows. Returns whether a gigabyte waits to become one page.
+pub(crate) fn note_gigabytes(
+    scan: &ScanResult,
+    process: &mut ProcessState,
+    host: &HostState,
+) -> bool {
+    let lead = if host.coalesces(process) { COALESCING_LEAD } else { Duration::ZERO };
+    process.gigabytes.merge(scan, &process.regions, lead, host.now);
+    if !host.allows_gigantic() {
+        let heads: Vec<_> =
+            process.gigabytes.mapped().filter(|&it| scan.span.contains(it)).collect();
+        heads.into_iter().for_each(|head| admit_pud_split(head, process, host));
+    }
+    host.builds_gigantic() && process.gigabytes.waiting(host.now).next().is_some()
+}
+
+impl FrameTask for PudCollapser {
+    fn poll(&mut self, cx: &mut FrameContext<'_>) -> Option<FrameRequest> {
+        let is_on = cx.host.builds_gigantic() && cx.host.is_acting();
+        if self.collapse.is_none() && !is_on {
             return None;
         }
-        let mut ledger = Ledger::tally(context.processes, context.conditions);
-        if self.project.is_none() {
-            self.project = Project::choose(&ledger, context);
+        let mut budgets = Budgets::tally(cx.processes, cx.host);
+        if self.collapse.is_none() {
+            self.collapse = PudCollapse::choose(&budgets, cx);
         }
-        let project = self.project.as_mut()?;
+        let collapse = self.collapse.as_mut()?;
         if !is_on {
-            project.end.get_or_insert(Ok(()));
+            collapse.end.get_or_insert(Ok(()));
         }
-        let request = project.end.is_none().then(|| project.step(&mut ledger, context)).flatten();
-        if let Some(project) = self.project.take_if(|project| project.end.is_some()) {
-            project.close(context);
+        let request = collapse.end.is_none().then(|| collapse.step(&mut budgets, cx)).flatten();
+        if let Some(collapse) = self.collapse.take_if(|collapse| collapse.end.is_some()) {
+            collapse.close(cx);
         }
         request
     }
 
-    pub fn take(&mut self, reply: &FrameReply, context: &mut Context<'_>) {
-        let Some(project) = &mut self.project else { return };
-        if project.site.as_mut().is_some_and(|site| site.take(reply, context).is_err()) {
+    fn on_reply(
+        &mut self,
+        done: &Completion<'_, FrameRequest, FrameReply>,
+        cx: &mut FrameContext<'_>,
+    ) {
+        let Some(collapse) = &mut self.collapse else { return };
+        if collapse
+            .evacuation
+            .as_mut()
+            .is_some_and(|evacuation| evacuation.on_reply(done.reply, cx).is_err())
+        {
             // The plan has the gigabyte back, and the next is chosen afresh.
-            (project.site, project.end) = (None, Some(Err(NO_GIGABYTE)));
+            collapse.evacuation = None;
+            collapse.end = Some(Err(NO_GIGABYTE));
         }
     }
+}
 
-    /// Takes the reply to one of its orders. Records and ranges have been updated already.
-    pub fn take_reply(&mut self, id: ProcessId, reply: &Reply, now: Time) {
-        let Some(project) = self.project.as_mut().filter(|project| project.id == id) else {
+impl PudCollapser {
+    /// Takes the reply to a request that it queued. Records and gigabytes have been updated.
+    pub fn on_process_reply(&mut self, id: ProcessId, reply: &Reply, now: Time) {
+        let Some(collapse) = self.collapse.as_mut().filter(|collapse| collapse.id == id) else {
             return;
         };
         match reply {
             Reply::Promoted(results) | Reply::Placed(results) => {
-                results.iter().for_each(|result| project.note(result.region, result.outcome, now))
+                results.iter().for_each(|result| collapse.note(result.region, result.outcome, now))
             }
-            Reply::Attached(result) if result.region == project.head => match result.outcome {
-                Ok(_) => project.end = Some(Ok(())),
-                Err(Refusal::Scattered | Refusal::NotHuge) if project.may_be_in_place => {
-                    project.may_be_in_place = false
+            Reply::Attached(result) if result.region == collapse.head => match result.outcome {
+                Ok(_) => collapse.end = Some(Ok(())),
+                Err(Refusal::Scattered | Refusal::NotHuge) if collapse.may_be_in_place => {
+                    collapse.may_be_in_place = false
                 }
-                Err(refusal @ Refusal::Pinned) => project.set_back(refusal.name(), now),
-                Err(refusal) => project.end = Some(Err(refusal.name())),
+                Err(refusal @ Refusal::Pinned) => collapse.stall(refusal.name(), now),
+                Err(refusal) => collapse.end = Some(Err(refusal.name())),
             },
-            Reply::Failed(_) => project.end = Some(Err(State::Unavailable.name())),
+            Reply::Failed(_) => collapse.end = Some(Err(State::Unavailable.name())),
             _ => {}
         }
     }
 }
 
-impl Project {
-    fn choose(ledger: &Ledger, context: &mut Context<'_>) -> Option<Self> {
-        let Context { conditions, processes, .. } = context;
-        let now = conditions.now;
-        let next_range = |process: &Process| {
-            process.ranges.waiting(now).find_map(|(head, range)| {
-                let unpromoted = range.unpromoted?;
-                let is_free = hold(process, unpromoted, ledger, conditions).is_none();
+impl PudCollapse {
+    fn choose(budgets: &Budgets, cx: &mut FrameContext<'_>) -> Option<Self> {
+        let FrameContext { host, processes, .. } = cx;
+        let now = host.now;
+        let next_gigabyte = |process: &ProcessState| {
+            process.gigabytes.waiting(now).find_map(|(head, gigabyte)| {
+                let unpromoted = gigabyte.unpromoted?;
+                let is_free = pud_blocked_reason(process, unpromoted, budgets, host).is_none();
                 // Promotion rounds will make its huge pages in order, at its anchor.
                 let is_served = unpromoted > Bytes::ZERO
-                    && process.locator.anchor_of(head).is_some_and(Anchor::is_gigabyte_aligned);
-                (is_free && !is_served).then_some((head, range.node?, unpromoted))
+                    && process.layout.anchor_of(head).is_some_and(Anchor::is_gigabyte_aligned);
+                (is_free && !is_served).then_some((head, gigabyte.node?, unpromoted))
             })
         };
-        let contenders: Vec<_> = (processes.iter())
-            .filter(|(_, process)| process.is_managed() && next_range(process).is_some())
-            .map(|(&id, process)| Contender {
-                huge: process.ranges.mapped_bytes(),
-                last_turn: process.ranges.last_turn,
-                ..Contender::of(id, process)
+        let candidates: Vec<_> = (processes.values())
+            .filter(|process| process.is_managed() && next_gigabyte(process).is_some())
+            .map(|process| Candidate {
+                huge: process.gigabytes.mapped_bytes(),
+                last_turn: process.gigabytes.last_turn,
+                ..Candidate::of(process)
             })
             .collect();
-        let id = next_in_line(conditions.policy()?, &contenders, |_| false)?;
-        let (head, node, unpromoted) = next_range(&processes[&id])?;
-        let last_turn = contenders.iter().map(|contender| contender.last_turn).max()?;
+        let id = next_in_line(host.policy()?, &candidates, |_| false)?;
+        let (head, node, unpromoted) = next_gigabyte(&processes[&id])?;
+        let last_turn = candidates.iter().map(|candidate| candidate.last_turn).max()?;
         let process = processes.get_mut(&id)?;
-        (process.is_building, process.ranges.last_turn) = (true, last_turn + 1);
+        process.is_collapsing_pud = true;
+        process.gigabytes.last_turn = last_turn + 1;
         Some(Self {
             id,
             head,
             node,
             may_be_in_place: unpromoted == Bytes::ZERO,
-            site: None,
+            evacuation: None,
             unplaced: (0..REGIONS_PER_GIGABYTE).collect(),
-            setback: None,
+            stalled: None,
             not_before: now,
             end: None,
         })
     }
 
-    fn step(&mut self, ledger: &mut Ledger, context: &mut Context<'_>) -> Option<FrameRequest> {
-        let now = context.conditions.now;
-        let process = context.processes.get(&self.id).filter(|process| process.is_managed());
-        let goes_on =
-            |process: &&Process| match hold(process, Bytes::ZERO, ledger, context.conditions) {
-                // To start over costs a gigabyte of copying, so a slow call gets more time than usual.
-                Some(State::Stuck) => {
-                    process.outstanding.as_ref().is_some_and(|(_, since)| now.since(*since) < HANG)
-                }
-                hold => hold.is_none(),
-            };
+    fn step(&mut self, budgets: &mut Budgets, cx: &mut FrameContext<'_>) -> Option<FrameRequest> {
+        let now = cx.host.now;
+        let process = cx.processes.get(&self.id).filter(|process| process.is_managed());
+        let goes_on = |process: &&ProcessState| match pud_blocked_reason(
+            process,
+            Bytes::ZERO,
+            budgets,
+            cx.host,
+        ) {
+            // To start over costs a gigabyte of copying, so a slow call gets more time than usual.
+            Some(State::Stuck) => process.requests.age(now) < HUNG_AFTER,
+            reason => reason.is_none(),
+        };
         let Some(process) = process.map(Box::as_ref).filter(goes_on) else {
             self.end = Some(Ok(()));
             return None;
         };
-        let may_reclaim = context.conditions.criteria(process).may_reclaim;
-        if process.has_errand(|cause| cause == Cause::Gigantic) {
-            // Its reply brings the next step, unless the order is withdrawn.
-            context.wake_at(now + RETRY);
-        } else if let Some((_, why)) = self.setback.filter(|(at, _)| now.since(*at) > PATIENCE) {
+        let may_reclaim = cx.host.criteria(process).may_reclaim;
+        if process.requests.has(|cause| cause == Cause::Gigantic) {
+            // Its reply brings the next step, unless the request is withdrawn.
+            cx.wake_at(now + RETRY);
+        } else if let Some((_, why)) = self.stalled.filter(|(at, _)| now.since(*at) > TIMEOUT) {
             self.end = Some(Err(why));
-        } else if !context.has_come(self.not_before) {
+        } else if !cx.has_come(self.not_before) {
         } else if self.may_be_in_place || self.unplaced.is_empty() {
-            context.order(self.id, Request::Attach(self.head), Cause::Gigantic);
-        } else if let Some(site) = &self.site {
-            let has_vacancy = self.unplaced.first().is_some_and(|&index| index < site.secured);
-            if !(site.is_done() || site.is_tight() && has_vacancy) {
-                return site.request(context);
+            cx.enqueue(self.id, Request::Attach(self.head), Cause::Gigantic);
+        } else if let Some(evacuation) = &self.evacuation {
+            let has_vacancy =
+                self.unplaced.first().is_some_and(|&index| index < evacuation.secured);
+            if !(evacuation.is_done() || evacuation.is_tight() && has_vacancy) {
+                return evacuation.request(cx);
             }
-            self.place(ledger, context);
-        } else if context.plan.needs_count(now) {
+            self.place(budgets, cx);
+        } else if cx.plan.needs_count(now) {
             return Some(FrameRequest::Count);
         } else {
-            let selection = context.conditions.settings.gigantic.selection;
-            let wish =
-                Wish { node: Some(self.node), selection, drop_cache: false, makes_room: true };
-            self.site = Evacuation::begin(wish, context);
-            self.site.iter_mut().for_each(|site| site.may_reclaim = may_reclaim);
-            self.end = self.site.is_none().then_some(Err(NO_GIGABYTE));
-            context.wake_at(now);
+            let selection = cx.host.settings.gigantic.selection;
+            let constraints = Constraints {
+                node: Some(self.node),
+                selection,
+                drop_cache: false,
+                makes_room: true,
+            };
+            self.evacuation = Evacuation::begin(constraints, cx);
+            self.evacuation.iter_mut().for_each(|evacuation| evacuation.may_reclaim = may_reclaim);
+            self.end = self.evacuation.is_none().then_some(Err(NO_GIGABYTE));
+            cx.wake_at(now);
         }
         None
     }
 
-    fn place(&mut self, ledger: &mut Ledger, context: &mut Context<'_>) -> Option<()> {
-        let now = context.conditions.now;
-        context.may_copy().then_some(())?;
-        let Context { conditions, processes, .. } = context;
-        let (site, process) = (self.site.as_ref()?, processes.get_mut(&self.id)?);
-        let (mut moves, mut ordered, mut obstacle) = (Vec::new(), 0, State::Unstable);
-        for &index in self.unplaced.range(..site.secured) {
-            if ordered == ROUND_LIMIT || !conditions.rate.allows(now) {
+    /// Queues the next regions for the blocks that have been emptied.
+    fn place(&mut self, budgets: &mut Budgets, cx: &mut FrameContext<'_>) {
+        if !cx.may_copy() {
+            return;
+        }
+        let FrameContext { processes, host, out, .. } = cx;
+        let (Some(evacuation), Some(process)) = (&self.evacuation, processes.get_mut(&self.id))
+        else {
+            return;
+        };
+        let now = host.now;
+        let (mut moves, mut queued, mut obstacle) = (Vec::new(), 0, State::Unstable);
+        for &index in self.unplaced.range(..evacuation.secured) {
+            if queued == ROUND_LIMIT || !host.rate.allows(now) {
                 break;
             }
-            let (region, block) = (self.head.plus(index), site.source().block(index));
+            let (region, block) = (self.head.plus(index), evacuation.source().block(index));
             let Some(slot) = process.regions.find(region) else { continue };
-            if process.regions.get(slot).huge {
-                conditions.spend_rate(Bytes::REGION);
+            if process.regions.get(slot).is_huge() {
+                host.spend_rate(Bytes::REGION);
                 moves.push(Placement { region, block });
-            } else if let Some(spent) = ledger.spent_budget(process) {
-                obstacle = spent;
+                queued += 1;
                 continue;
-            } else {
-                let criteria = conditions.criteria(process);
-                let choose = |record: &mut crate::regions::Record| {
-                    (!record.chosen).then(|| promotion::choose(record, &criteria)).flatten()
-                };
-                let Some(order) = process.regions.update(slot, &criteria, choose) else {
-                    obstacle = process.regions.get(slot).state;
-                    continue;
-                };
-                promotion::spend(order, process, ledger, conditions);
-                process.order_promotion(
-                    PromotionRequest { site: Destination::Held(block), ..order },
-                    Cause::Gigantic,
-                );
             }
-            ordered += 1;
+            let mut cx = ProcessContext { process, host, out };
+            match admit_collapse(Requester::Gigantic(block), slot, budgets, &mut cx) {
+                Ok(_) => queued += 1,
+                Err(reason) => obstacle = reason,
+            }
         }
         if !moves.is_empty() {
-            let request = if conditions.trades() { Request::Trade } else { Request::Place };
-            process.order(request(moves), Cause::Gigantic);
+            let request = if host.trades() { Request::Trade } else { Request::Place };
+            process.requests.push(request(moves), Cause::Gigantic);
         }
-        if ordered == 0 {
-            self.set_back(obstacle.name(), now);
+        if queued == 0 {
+            self.stall(obstacle.name(), now);
         }
-        context.ordered.push(self.id);
-        context.wake_at(now + RETRY);
-        Some(())
+        out.dispatch(self.id);
+        cx.wake_at(now + RETRY);
     }
 
     fn note(&mut self, region: Region, outcome: Result<u16, Refusal>, now: Time) {
         match outcome {
             Ok(_) => {
                 self.unplaced.retain(|&index| self.head.plus(index) != region);
-                self.setback = None;
+                self.stalled = None;
             }
             Err(Refusal::Cancelled | Refusal::AlreadyHuge) => {}
             Err(refusal @ (Refusal::NotHeld | Refusal::WrongNode)) => {
                 self.end = Some(Err(refusal.name()))
             }
-            Err(refusal) => self.set_back(refusal.name(), now),
+            Err(refusal) => self.stall(refusal.name(), now),
         }
     }
 
-    fn set_back(&mut self, why: &'static str, now: Time) {
-        self.setback.get_or_insert((now, why));
+    fn stall(&mut self, why: &'static str, now: Time) {
+        self.stalled.get_or_insert((now, why));
         self.not_before = now + RETRY;
     }
 
-    fn close(self, context: &mut Context<'_>) {
-        let now = context.conditions.now;
-        context.plan.to_release.extend(self.site.as_ref().map(Evacuation::source));
-        context.wake_at(now);
-        let Some(process) = context.processes.get_mut(&self.id) else { return };
-        process.is_building = false;
-        // The locator saw these on their way, and moving them back would undo the work.
+    fn close(self, cx: &mut FrameContext<'_>) {
+        let now = cx.host.now;
+        cx.plan.to_release.extend(self.evacuation.as_ref().map(Evacuation::source));
+        cx.wake_at(now);
+        let Some(process) = cx.processes.get_mut(&self.id) else { return };
+        process.is_collapsing_pud = false;
+        // The layout reader saw these regions on their way, and moving them back would undo the work.
         let built = self.head..self.head.plus(REGIONS_PER_GIGABYTE);
-        process.locator.misplaced.retain(|region, _| !built.contains(region));
-        context.ordered.push(self.id);
-        if let (Some(Err(why)), Some(range)) = (self.end, process.ranges.get_mut(self.head)) {
-            range.strike(why, now);
+        process.layout.misplaced.retain(|region, _| !built.contains(region));
+        cx.out.dispatch(self.id);
+        if let (Some(Err(why)), Some(gigabyte)) = (self.end, process.gigabytes.get_mut(self.head)) {
+            gigabyte.back_off(why, now);
         }
     }
 }

@@ -8,62 +8,20 @@ use std::time::Duration;
 use hugepaged_types::{Bytes, Census, Gigabyte, GigabyteId, Node, Refusal};
 
 use super::anchors::Anchors;
-use super::terrain::Terrain;
-use crate::backoff::cool_down;
-use crate::{Selection, Time};
+use super::phys_map::PhysMap;
+use crate::interface::{Blocker, Selection};
+use crate::time::{DutyCycle, Failures, Time};
 
-/// A count serves this long, or this many times as long as it took.
+/// A count of physical memory serves at least this long, and counting uses at most 5% of a core.
 const CENSUS_LIFE: Duration = Duration::from_secs(2);
-const CENSUS_LIFE_FACTOR: u32 = 20;
+const CENSUS_DUTY: DutyCycle = DutyCycle(20);
 
 /// How long what an operator had made free is kept from being filled by us.
 const KEPT: Duration = Duration::from_secs(600);
 
-/// Why a gigabyte cannot be emptied.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Blocker {
-    Incomplete,
-    Unmovable,
-    Mapped,
-    Reserved,
-    Anchored,
-    /// An attempt failed a short while ago.
-    Failed(Refusal),
-    NoRoom,
-}
-
-impl Blocker {
-    /// As far as its own counts tell.
-    pub fn of(gigabyte: &Gigabyte) -> Option<Self> {
-        let Gigabyte { free, movable, unmovable, held, .. } = *gigabyte;
-        if free + movable + unmovable + held < Bytes::GIGABYTE {
-            Some(Self::Incomplete)
-        } else if unmovable > Bytes::ZERO {
-            Some(Self::Unmovable)
-        } else if gigabyte.is_mapped {
-            Some(Self::Mapped)
-        } else {
-            (held == Bytes::GIGABYTE).then_some(Self::Reserved)
-        }
-    }
-
-    /// Part of the public interface.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Incomplete => "incomplete",
-            Self::Unmovable => "unmovable",
-            Self::Mapped => "gigantic",
-            Self::Reserved => "reserved",
-            Self::Anchored => "anchored",
-            Self::NoRoom | Self::Failed(Refusal::NoHugePageFree) => "no-room",
-            Self::Failed(refusal) => refusal.name(),
-        }
-    }
-}
-
 /// The terms on which a gigabyte is wanted.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Wish {
+pub(super) struct Constraints {
     pub node: Option<Node>,
     pub selection: Selection,
     pub drop_cache: bool,
@@ -71,7 +29,7 @@ pub(super) struct Wish {
     pub makes_room: bool,
 }
 
-impl Wish {
+impl Constraints {
     fn to_copy(self, gigabyte: &Gigabyte) -> Bytes {
         gigabyte.movable.saturating_sub(if self.drop_cache { gigabyte.clean } else { Bytes::ZERO })
     }
@@ -88,21 +46,21 @@ pub(super) struct Choice {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Setback {
+struct FailedSource {
     refusal: Refusal,
-    strikes: u8,
+    failures: Failures,
     until: Time,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Plan {
+pub(crate) struct Plan {
     /// As counted, and then changed by what has been planned since.
     census: Census,
-    pub anchors: Anchors,
+    pub(super) anchors: Anchors,
     kept_until: BTreeMap<GigabyteId, Time>,
     census_expires: Option<Time>,
     claimed: BTreeSet<GigabyteId>,
-    setbacks: BTreeMap<GigabyteId, Setback>,
+    failed: BTreeMap<GigabyteId, FailedSource>,
     /// Claimed, until the kernel has them back.
     pub to_release: BTreeSet<GigabyteId>,
 }
@@ -110,7 +68,7 @@ pub(super) struct Plan {
 impl Plan {
     pub fn counted(&mut self, census: Census, took: Duration, now: Time) {
         self.census = census;
-        self.census_expires = Some(now + CENSUS_LIFE.max(took * CENSUS_LIFE_FACTOR));
+        self.census_expires = Some(now + CENSUS_LIFE.max(CENSUS_DUTY.idle_after(took)));
     }
 
     pub fn needs_count(&self, now: Time) -> bool {
@@ -137,9 +95,9 @@ impl Plan {
         self.kept_until.get(&id).is_some_and(|&until| now < until)
     }
 
-    pub fn terrain(&self, now: Time) -> Terrain {
+    pub(super) fn phys_map(&self, now: Time) -> PhysMap {
         let kept = self.kept_until.keys().copied().filter(|&id| self.is_kept(id, now));
-        Terrain::new(&self.census, &self.claimed, kept.collect())
+        PhysMap::new(&self.census, &self.claimed, kept.collect())
     }
 
     pub fn is_held(&self, id: GigabyteId) -> bool {
@@ -155,28 +113,33 @@ impl Plan {
     }
 
     fn blocker(&self, id: GigabyteId, counts: &Gigabyte, now: Time) -> Option<Blocker> {
-        let setback = self.setbacks.get(&id).filter(|setback| now < setback.until);
+        let failed = self.failed.get(&id).filter(|failed| now < failed.until);
         (self.is_claimed(id).then_some(Blocker::Reserved))
             .or(Blocker::of(counts))
             .or_else(|| self.is_anchored(id).then_some(Blocker::Anchored))
-            .or(setback.map(|setback| Blocker::Failed(setback.refusal)))
+            .or(failed.map(|failed| Blocker::Failed(failed.refusal)))
     }
 
     /// For when [`Self::claim`] has found nothing.
-    pub fn blockers(&self, wish: Wish, now: Time) -> impl Iterator<Item = (GigabyteId, Blocker)> {
+    pub(super) fn blockers(
+        &self,
+        constraints: Constraints,
+        now: Time,
+    ) -> impl Iterator<Item = (GigabyteId, Blocker)> {
         let why =
             move |(id, counts)| (id, self.blocker(id, counts, now).unwrap_or(Blocker::NoRoom));
-        self.on(wish.node).map(why)
+        self.on(constraints.node).map(why)
     }
 
     /// Chooses the next gigabyte to empty, and counts it as emptied.
-    pub fn claim(&mut self, wish: Wish, now: Time) -> Option<Choice> {
-        let choice = self.choose(wish, now)?;
+    pub(super) fn claim(&mut self, constraints: Constraints, now: Time) -> Option<Choice> {
+        let choice = self.choose(constraints, now)?;
         let mut rest = choice.to_copy;
         for target in &choice.targets {
             let counts = &mut self.census.gigabytes[target.0 as usize];
             let part = rest.min(counts.free);
-            (counts.free, rest) = (counts.free.saturating_sub(part), rest.saturating_sub(part));
+            counts.free = counts.free.saturating_sub(part);
+            rest = rest.saturating_sub(part);
             counts.movable += part;
         }
         let source = &mut self.census.gigabytes[choice.source.0 as usize];
@@ -185,28 +148,28 @@ impl Plan {
         Some(choice)
     }
 
-    fn choose(&self, wish: Wish, now: Time) -> Option<Choice> {
+    fn choose(&self, constraints: Constraints, now: Time) -> Option<Choice> {
         let unclaimed = |node| self.on(node).filter(|(id, _)| !self.is_claimed(*id));
         let mut free = BTreeMap::<_, Bytes>::new();
-        unclaimed(wish.node).for_each(|(_, g)| *free.entry(g.node).or_default() += g.free);
-        let fits = |g: &Gigabyte| wish.to_copy(g) + g.free <= free[&g.node];
+        unclaimed(constraints.node).for_each(|(_, g)| *free.entry(g.node).or_default() += g.free);
+        let fits = |g: &Gigabyte| constraints.to_copy(g) + g.free <= free[&g.node];
 
-        let sources = self.on(wish.node).filter(|&(id, counts)| {
-            self.blocker(id, counts, now).is_none() && (wish.makes_room || fits(counts))
+        let sources = self.on(constraints.node).filter(|&(id, counts)| {
+            self.blocker(id, counts, now).is_none() && (constraints.makes_room || fits(counts))
         });
-        let (source, counts) = sources.min_by_key(|&(id, counts)| match wish.selection {
-            Selection::Smart => (wish.to_copy(counts), counts.movable, id),
+        let (source, counts) = sources.min_by_key(|&(id, counts)| match constraints.selection {
+            Selection::Smart => (constraints.to_copy(counts), counts.movable, id),
             Selection::Sequential => (Bytes::ZERO, Bytes::ZERO, id),
         })?;
 
         let is_tight = !fits(counts);
         let mut targets: Vec<_> = unclaimed(counts.node)
-            .filter(|&(id, g)| id != source && (wish.makes_room || g.free > Bytes::ZERO))
+            .filter(|&(id, g)| id != source && (constraints.makes_room || g.free > Bytes::ZERO))
             .collect();
-        match wish.selection {
+        match constraints.selection {
             // What can never be emptied is filled first, however much room it has.
             Selection::Smart => targets.sort_by_key(|&(id, g)| {
-                (self.blocker(id, g, now).is_none(), Reverse(wish.to_copy(g)), Reverse(id))
+                (self.blocker(id, g, now).is_none(), Reverse(constraints.to_copy(g)), Reverse(id))
             }),
             Selection::Sequential => targets.reverse(),
         }
@@ -215,22 +178,23 @@ impl Plan {
         Some(Choice {
             source,
             targets: targets.into_iter().map(|(id, _)| id).collect(),
-            to_copy: wish.to_copy(counts),
-            to_drop: counts.movable.saturating_sub(wish.to_copy(counts)),
+            to_copy: constraints.to_copy(counts),
+            to_drop: counts.movable.saturating_sub(constraints.to_copy(counts)),
             is_tight,
         })
     }
 
     /// Gives a source up, and leaves it alone for longer each time.
     pub fn fail(&mut self, id: GigabyteId, refusal: Refusal, now: Time) {
-        let strikes = self.setbacks.get(&id).map_or(2, |setback| setback.strikes).saturating_add(1);
-        self.setbacks.insert(id, Setback { refusal, strikes, until: now + cool_down(strikes) });
+        let mut failures = self.failed.get(&id).map(|it| it.failures).unwrap_or_default();
+        let until = now + failures.add_costly(2);
+        self.failed.insert(id, FailedSource { refusal, failures, until });
         self.to_release.insert(id);
         self.forget_count();
     }
 
     pub fn succeed(&mut self, id: GigabyteId) {
-        self.setbacks.remove(&id);
+        self.failed.remove(&id);
     }
 
     pub fn released(&mut self, id: GigabyteId) {
@@ -251,17 +215,17 @@ mod tests {
 
     const NOW: Time = Time(Duration::ZERO);
 
-    fn wish(selection: Selection) -> Wish {
-        Wish { node: None, selection, drop_cache: false, makes_room: false }
+    fn constraints(selection: Selection) -> Constraints {
+        Constraints { node: None, selection, drop_cache: false, makes_room: false }
     }
 
     /// From the MiB in use, and whether one of them is unmovable.
     fn plan(occupancy: &[(u64, bool)]) -> Plan {
-        let gigabyte = |&(used, is_spoilt): &(u64, bool)| Gigabyte {
+        let gigabyte = |&(used, has_unmovable): &(u64, bool)| Gigabyte {
             node: Some(Node(0)),
             free: Bytes::mib(1024 - used),
-            movable: Bytes::mib(used - u64::from(is_spoilt)),
-            unmovable: Bytes::mib(is_spoilt.into()),
+            movable: Bytes::mib(used - u64::from(has_unmovable)),
+            unmovable: Bytes::mib(has_unmovable.into()),
             ..Gigabyte::default()
         };
         let gigabytes = occupancy.iter().map(gigabyte).collect();
@@ -269,14 +233,15 @@ mod tests {
     }
 
     fn make(mut plan: Plan, selection: Selection, wanted: usize) -> (usize, Bytes) {
-        let made: Vec<_> = (0..wanted).map_while(|_| plan.claim(wish(selection), NOW)).collect();
+        let made: Vec<_> =
+            (0..wanted).map_while(|_| plan.claim(constraints(selection), NOW)).collect();
         (made.len(), made.iter().map(|choice| choice.to_copy).sum())
     }
 
     #[test]
-    fn the_emptiest_goes_to_the_spoilt_and_then_to_the_fullest() {
+    fn the_emptiest_goes_to_the_unmovable_and_then_to_the_fullest() {
         let mut plan = plan(&[(600, false), (10, true), (100, false), (900, false)]);
-        let choice = plan.claim(wish(Selection::Smart), NOW).unwrap();
+        let choice = plan.claim(constraints(Selection::Smart), NOW).unwrap();
         assert_eq!((choice.source.0, choice.targets), (2, [1, 3, 0].map(GigabyteId).into()));
     }
 
@@ -285,7 +250,7 @@ mod tests {
         let mut plan = plan(&[(100, false), (200, false), (1, true)]);
         let next = |plan: &Plan, seconds| {
             let now = Time(Duration::from_secs(seconds));
-            plan.choose(wish(Selection::Smart), now).unwrap().source.0
+            plan.choose(constraints(Selection::Smart), now).unwrap().source.0
         };
         plan.fail(GigabyteId(0), Refusal::Pinned, NOW);
         assert_eq!([next(&plan, 15), next(&plan, 16)], [1, 0]);

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 
 use hugepaged_types::{Bytes, ProcessId};
 
-use super::{Contender, Policy};
+use super::policy::{Candidate, Policy};
 
 pub(super) struct Coverage;
 
@@ -14,13 +14,13 @@ impl Policy for Coverage {
         "coverage"
     }
 
-    fn next_process(&self, contenders: &[Contender]) -> Option<ProcessId> {
-        let next = contenders.iter().min_by_key(|c| (Reverse(c.top_bucket), c.last_turn));
-        next.map(|contender| contender.id)
+    fn next_process(&self, candidates: &[Candidate]) -> Option<ProcessId> {
+        let next = candidates.iter().min_by_key(|c| (Reverse(c.top_bucket), c.last_turn));
+        next.map(|candidate| candidate.id)
     }
 
     /// The gap between the two conditions keeps the pages from moving back.
-    fn surplus(&self, donor: &Contender, claimant: &Contender) -> Bytes {
+    fn surplus(&self, donor: &Candidate, claimant: &Candidate) -> Bytes {
         if claimant.top_bucket >= donor.lowest_huge_bucket + 3 {
             Bytes::UNLIMITED
         } else if claimant.top_bucket + 1 >= donor.lowest_huge_bucket {

@@ -3,21 +3,21 @@
 
 use hugepaged_types::{Bytes, ProcessId, Share};
 
-use super::{Contender, Policy};
-use crate::{Overhead, OverheadSource};
+use super::policy::{Candidate, Policy};
+use crate::model::{Overhead, OverheadSource};
 
 /// Taking pages away needs a wider lead than being served first does.
 const HYSTERESIS: f64 = 1.5;
 
 pub(super) struct MmuOverhead;
 
-fn need(contender: &Contender) -> Option<Share> {
-    contender.overhead?.without_huge
+fn need(candidate: &Candidate) -> Option<Share> {
+    candidate.overhead?.without_huge
 }
 
 /// Overheads within this factor of each other count as equal.
-fn tolerance(contender: &Contender) -> f64 {
-    match contender.overhead.map(|overhead| overhead.source) {
+fn tolerance(candidate: &Candidate) -> f64 {
+    match candidate.overhead.map(|overhead| overhead.source) {
         Some(OverheadSource::MeasuredCycles | OverheadSource::CountedWalks) => 1.5,
         Some(OverheadSource::Estimated) | None => 3.0,
     }
@@ -25,7 +25,7 @@ fn tolerance(contender: &Contender) -> f64 {
 
 /// A weight can lift a process to be a peer, but never above one. A process whose need is not known
 /// is everybody's peer.
-fn outranks(first: &Contender, second: &Contender, margin: f64) -> bool {
+fn outranks(first: &Candidate, second: &Candidate, margin: f64) -> bool {
     let (Some(high), Some(low)) = (need(first), need(second)) else { return false };
     let lift = (f64::from(second.weight) / f64::from(first.weight)).max(1.0);
     high.fraction() > low.fraction() * lift * margin * tolerance(first).max(tolerance(second))
@@ -40,13 +40,13 @@ impl Policy for MmuOverhead {
         overhead.and_then(|overhead| overhead.without_huge).is_none_or(|need| need >= min_overhead)
     }
 
-    fn next_process(&self, contenders: &[Contender]) -> Option<ProcessId> {
-        let worst = contenders.iter().max_by_key(|contender| need(contender))?;
-        let peers = contenders.iter().filter(|contender| !outranks(worst, contender, 1.0));
+    fn next_process(&self, candidates: &[Candidate]) -> Option<ProcessId> {
+        let worst = candidates.iter().max_by_key(|candidate| need(candidate))?;
+        let peers = candidates.iter().filter(|candidate| !outranks(worst, candidate, 1.0));
         peers.min_by_key(|peer| (peer.huge_per_weight(), peer.last_turn)).map(|peer| peer.id)
     }
 
-    fn surplus(&self, donor: &Contender, claimant: &Contender) -> Bytes {
+    fn surplus(&self, donor: &Candidate, claimant: &Candidate) -> Bytes {
         if outranks(claimant, donor, HYSTERESIS) {
             Bytes::UNLIMITED
         } else if outranks(donor, claimant, 1.0) {

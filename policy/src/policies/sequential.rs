@@ -3,8 +3,8 @@
 
 use hugepaged_types::ProcessId;
 
-use super::{Contender, Policy};
-use crate::regions::{RegionTable, Slot};
+use super::policy::{Candidate, Policy};
+use crate::model::{RegionTable, Slot};
 
 pub(super) struct Sequential;
 
@@ -21,8 +21,8 @@ impl Policy for Sequential {
         false
     }
 
-    fn next_process(&self, contenders: &[Contender]) -> Option<ProcessId> {
-        contenders.iter().map(|contender| contender.id).min()
+    fn next_process(&self, candidates: &[Candidate]) -> Option<ProcessId> {
+        candidates.iter().map(|candidate| candidate.id).min()
     }
 
     fn next_region(&self, regions: &mut RegionTable) -> Option<Slot> {

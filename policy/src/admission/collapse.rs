@@ -1,0 +1,85 @@
+//! Admits promotions.
+
+use hugepaged_types::{Bytes, Destination, PromotionRequest, Request};
+
+use super::budgets::Budgets;
+use super::requester::{Requester, Waiver};
+use crate::interface::{Cause, Notice, State};
+use crate::model::{Criteria, RegionRecord, Slot};
+use crate::policies::Policy;
+use crate::task::ProcessContext;
+
+/// Promotions or splits that a requester queues at once. Few, so that a pause takes effect quickly.
+pub(crate) const ROUND_LIMIT: usize = 16;
+
+/// Queues the promotion of one region, and charges it to every budget. Returns the holes that it
+/// will fill, or why it is refused; [`State::Waiting`] stands for the rate or an action under way.
+/// A dry run ends here.
+pub(crate) fn admit_collapse(
+    who: Requester,
+    slot: Slot,
+    budgets: &mut Budgets,
+    cx: &mut ProcessContext<'_>,
+) -> Result<Bytes, State> {
+    let ProcessContext { process, host, out } = cx;
+    if let Some(reason) = host.blocked_reason(who, process, budgets) {
+        return Err(reason);
+    }
+    if !who.is_rehearsal() && !host.rate.allows(host.now) {
+        return Err(State::Waiting);
+    }
+    let criteria = host.criteria(process);
+    let record = process.regions.get(slot);
+    let (region, max_holes) = (record.region, record.holes());
+    let state = classify_for(who, record, criteria);
+    if state != State::Waiting || record.is_pending {
+        if !who.waives(Waiver::Hotness) {
+            // The region was queued under older criteria, and now leaves the queue.
+            process.regions.update(slot, &criteria, |_| ());
+        }
+        return Err(state);
+    }
+
+    let holes = Bytes::pages(max_holes);
+    budgets.charge(process, Bytes::REGION);
+    if who.is_rehearsal() {
+        return Ok(holes);
+    }
+    process.regions.update(slot, &criteria, |record| record.is_pending = true);
+    host.headroom.charge(&process.cgroups, holes);
+    host.spend_rate(Bytes::REGION);
+
+    let cause = match who {
+        Requester::Policy => Cause::Policy(host.policy().map_or("off", Policy::name)),
+        Requester::Operator { .. } => Cause::Operator,
+        Requester::GuestTables => Cause::GuestTables,
+        Requester::Gigantic(_) => Cause::Gigantic,
+    };
+    if host.settings.dry_run {
+        out.emit(Notice::WouldPromote { process: process.id, region, cause });
+        return Ok(holes);
+    }
+    let site = match (who, process.layout.anchor_of(region)) {
+        (Requester::Gigantic(block), _) => Destination::Held(block),
+        (_, Some(anchor)) => Destination::Preferred(anchor.block(region)),
+        (_, None) => Destination::Anywhere,
+    };
+    let promotion = PromotionRequest { region, max_holes, may_reclaim: criteria.may_reclaim, site };
+    match process.requests.last_batch(cause) {
+        Some(Request::Promote(batch)) => batch.push(promotion),
+        _ => process.requests.waiting.push((Request::Promote(vec![promotion]), cause)),
+    }
+    Ok(holes)
+}
+
+fn classify_for(who: Requester, record: &RegionRecord, mut criteria: Criteria) -> State {
+    let mut record = record.clone();
+    if who.waives(Waiver::Hotness) {
+        criteria.needs_heat = false;
+        record.skip_settling();
+    }
+    if let Requester::Operator { rehearsed: Some(filled) } = who {
+        criteria.allowance.bytes = criteria.allowance.bytes.saturating_sub(filled);
+    }
+    record.classify(&criteria)
+}

@@ -1,0 +1,15 @@
+//! The only way to a promotion or a split: guards, budgets and rates, and the settling of outcomes.
+
+mod budgets;
+mod collapse;
+mod guards;
+mod outcomes;
+mod requester;
+mod split;
+
+pub(crate) use budgets::Budgets;
+pub(crate) use collapse::{ROUND_LIMIT, admit_collapse};
+pub(crate) use guards::SamplingDepth;
+pub(crate) use outcomes::{cancel, freed_by, settle};
+pub(crate) use requester::Requester;
+pub(crate) use split::{admit_partial_split, admit_pud_split, admit_split, split_blocked_reason};

@@ -1,0 +1,53 @@
+//! The tasks that work across processes, and their priority.
+
+use super::frames::FrameTasks;
+use crate::task::{HostContext, HostTask};
+use crate::thp::{BloatRecovery, OperatorJobs, Promoter};
+use crate::time::Time;
+use crate::virt::GuestTables;
+
+#[derive(Debug, Default)]
+pub(super) struct HostTasks {
+    guest_tables: GuestTables,
+    bloat: BloatRecovery,
+    pub jobs: OperatorJobs,
+    promoter: Promoter,
+    pub frames: FrameTasks,
+    promoter_goes_first: bool,
+}
+
+impl HostTasks {
+    pub fn by_priority(&mut self) -> [&mut dyn HostTask; 5] {
+        [
+            &mut self.guest_tables,
+            &mut self.bloat,
+            &mut self.jobs,
+            &mut self.promoter,
+            &mut self.frames,
+        ]
+    }
+
+    pub fn due(&self) -> Option<Time> {
+        let tasks: [&dyn HostTask; _] =
+            [&self.guest_tables, &self.bloat, &self.jobs, &self.promoter, &self.frames];
+        tasks.into_iter().filter_map(HostTask::due).min()
+    }
+
+    pub fn poll_due(&mut self, cx: &mut HostContext<'_>) {
+        let now = cx.host.now;
+        let is_due = |task: &dyn HostTask| task.due().is_some_and(|time| time <= now);
+        // The last two copy at one shared rate, so they take turns at going first.
+        self.promoter_goes_first ^= is_due(&self.promoter) && is_due(&self.frames);
+        let promoter_goes_first = self.promoter_goes_first;
+        let mut tasks = self.by_priority();
+        if !promoter_goes_first {
+            let last = tasks.len() - 1;
+            tasks.swap(last - 1, last);
+        }
+        for task in tasks {
+            if is_due(task) {
+                task.poll(cx);
+            }
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! The tasks of one process, and their priority.
+
+use hugepaged_types::{ProcessId, Request};
+
+use crate::model::{HostState, ProcessState};
+use crate::monitor::{BenefitEstimator, CounterRelease, LayoutReader, OverheadMeter, Sampler};
+use crate::numa::{PageTableMigrator, Replicator};
+use crate::task::{ProcessContext, ProcessTask};
+use crate::thp::{DensityCheck, OverrideSender, PartiallyMapped, ZeroFillCheck};
+use crate::time::Time;
+use crate::virt::{BlockNodes, SecondLevel};
+
+/// Tasks are fields, and rare ones are boxed, so that a process stays cheap when there are 10,000.
+#[derive(Debug)]
+pub(super) struct ProcessTasks {
+    thp_override: OverrideSender,
+    pub replicator: Option<Box<Replicator>>,
+    counter_release: CounterRelease,
+    pub second_level: Option<Box<SecondLevel>>,
+    pub block_nodes: Option<Box<BlockNodes>>,
+    queued: Queued,
+    pub partially_mapped: PartiallyMapped,
+    zero_fill: ZeroFillCheck,
+    density: DensityCheck,
+    pub benefit: BenefitEstimator,
+    overhead: OverheadMeter,
+    sampler: Sampler,
+    pub layout: LayoutReader,
+    pub migrator: Option<Box<PageTableMigrator>>,
+}
+
+impl ProcessTasks {
+    pub fn new(id: ProcessId, now: Time) -> Self {
+        Self {
+            thp_override: OverrideSender,
+            replicator: None,
+            counter_release: CounterRelease,
+            second_level: None,
+            block_nodes: None,
+            queued: Queued,
+            partially_mapped: PartiallyMapped::default(),
+            zero_fill: ZeroFillCheck::default(),
+            density: DensityCheck,
+            benefit: BenefitEstimator::default(),
+            overhead: OverheadMeter::new(id.generation),
+            sampler: Sampler::new(id.generation, now),
+            layout: LayoutReader::default(),
+            migrator: None,
+        }
+    }
+
+    /// Each task with its rank. The first that is due gets the process's one request.
+    pub fn by_priority(&mut self) -> impl Iterator<Item = (usize, &mut dyn ProcessTask)> {
+        let tasks: [Option<&mut dyn ProcessTask>; _] = [
+            Some(&mut self.thp_override),
+            optional(&mut self.replicator),
+            Some(&mut self.counter_release),
+            optional(&mut self.second_level),
+            optional(&mut self.block_nodes),
+            Some(&mut self.queued),
+            Some(&mut self.partially_mapped),
+            Some(&mut self.zero_fill),
+            Some(&mut self.density),
+            Some(&mut self.benefit),
+            Some(&mut self.overhead),
+            Some(&mut self.sampler),
+            Some(&mut self.layout),
+            optional(&mut self.migrator),
+        ];
+        tasks.into_iter().enumerate().filter_map(|(rank, task)| Some((rank, task?)))
+    }
+
+    /// Starts and ends the optional tasks, by what the last scan has shown.
+    pub fn follow(&mut self, process: &ProcessState) {
+        keep_if(&mut self.replicator, process.recent_cpus.is_some());
+        keep_if(&mut self.second_level, process.guest.is_some());
+        keep_if(&mut self.block_nodes, process.guest.is_some());
+        keep_if(&mut self.migrator, process.tables.is_some());
+    }
+}
+
+fn optional<T: ProcessTask + 'static>(task: &mut Option<Box<T>>) -> Option<&mut dyn ProcessTask> {
+    Some(task.as_deref_mut()?)
+}
+
+fn keep_if<T: Default>(task: &mut Option<Box<T>>, is_needed: bool) {
+    if is_needed {
+        task.get_or_insert_default();
+    } else {
+        *task = None;
+    }
+}
+
+/// Sends the requests that admission and the host's tasks have queued.
+#[derive(Debug)]
+struct Queued;
+
+impl ProcessTask for Queued {
+    fn due(&self, process: &ProcessState, _: &HostState) -> Option<Time> {
+        (!process.requests.waiting.is_empty()).then_some(Time::ALWAYS)
+    }
+
+    fn poll(&mut self, cx: &mut ProcessContext<'_>) -> Option<Request> {
+        Some(cx.process.requests.take_next())
+    }
+}

@@ -1,0 +1,234 @@
+//! The events that the engine takes, and the commands that it returns.
+
+use std::time::Duration;
+
+use hugepaged_types::{
+    ActionResult, Bytes, DomainId, FaultSize, FrameReply, FrameRequest, GuestBlock, MemoryReading,
+    MigratedToNode, MoveResult, Node, ProcessId, Region, Reply, Request, StepResult,
+    TablePlacement, TablesMoved, Trades, VcpuNodes,
+};
+use serde::{Deserialize, Serialize};
+
+use super::guests::GuestRefusal;
+use super::jobs::{CompactionProgress, CompactionRequest, JobProgress, JobRequest};
+use super::replicas::{ReplicaChange, ReplicaUpkeep};
+use super::settings::{Pause, ProcessSettings, Settings};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// The time that [`crate::Engine::next_wake`] named has come.
+    Tick,
+    /// The global and the per-process settings together, so that nothing runs on half of a config.
+    Configured {
+        settings: Settings,
+        processes: Vec<(ProcessId, ProcessSettings)>,
+    },
+    Paused(Pause),
+    Host(Host),
+    /// Replaces all earlier readings.
+    Memory(Vec<MemoryReading>),
+    /// A new process, or a known one with other settings or another cgroup.
+    Process {
+        id: ProcessId,
+        settings: ProcessSettings,
+        /// Its memory cgroup and that cgroup's ancestors.
+        cgroups: Vec<DomainId>,
+    },
+    /// The process's RSS has changed, so a scan is worthwhile.
+    Resized(ProcessId),
+    Gone(ProcessId),
+    Replied(ProcessId, Reply),
+    FramesReplied(FrameReply),
+    /// There is one job at a time. Each ends with a [`Notice::Job`] that says so.
+    StartJob(JobRequest),
+    /// A job too, which ends with a [`Notice::Compaction`].
+    StartCompaction(CompactionRequest),
+    CancelJob,
+    /// Sample what these processes would gain or free. That takes [`crate::BENEFIT_ESTIMATE_TIME`].
+    EstimateBenefit(Vec<ProcessId>),
+    /// A guest says that its page tables are in these blocks, and no others.
+    GuestTables(ProcessId, Vec<GuestBlock>),
+    /// A guest asks where its vCPUs are, and wants these of those blocks on these nodes.
+    GuestHomes(ProcessId, Vec<(GuestBlock, Node)>),
+    /// The host that this daemon is a guest of has said where our vCPUs are.
+    VcpuNodes(VcpuNodes),
+}
+
+/// What the kernel allows at the moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Host {
+    pub can_promote: bool,
+    /// Whether splitting a huge page frees its zero-filled base pages.
+    pub splitting_frees: bool,
+    /// Whether [`Request::OverrideThp`] works.
+    pub can_override_thp: bool,
+    /// Whether blocks can be evacuated and held.
+    pub can_reserve: bool,
+    /// Whether [`Request::Move`] works.
+    pub can_move: bool,
+    /// Whether page tables can migrate, and there is another node to migrate to.
+    pub can_migrate_tables: bool,
+    pub has_gigantic_pages: bool,
+    pub thp_never: bool,
+    /// The host is swapping, and clearing accessed bits would make hot pages candidates for that.
+    pub clearing_is_harmful: bool,
+    /// Whether [`Request::Guest`] and [`Request::Trade`] work.
+    #[serde(default)]
+    pub has_guest_calls: bool,
+    #[serde(default)]
+    pub can_pool_tables: bool,
+    #[serde(default)]
+    pub can_zero_free_pages: bool,
+    #[serde(default)]
+    pub can_replicate: bool,
+    /// Clearing accessed bits makes pages look unused to reclaim.
+    #[serde(default)]
+    pub clearing_deactivates: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Command {
+    /// To be answered by [`Event::Replied`]. A process has at most one request outstanding.
+    Submit(ProcessId, Request),
+    /// Cut the outstanding request short. It is still to be answered.
+    Cancel(ProcessId),
+    /// To be answered by [`Event::FramesReplied`]. At most one is outstanding.
+    SubmitFrames(FrameRequest),
+    Emit(Notice),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Action {
+    Promote,
+    Demote,
+    /// Of a huge page, to other frames.
+    Move,
+    /// Of a gigabyte, as one page.
+    Attach,
+    Detach,
+}
+
+impl Action {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Promote => "promote",
+            Self::Demote => "demote",
+            Self::Move => "move",
+            Self::Attach => "attach",
+            Self::Detach => "detach",
+        }
+    }
+}
+
+/// Why an action was requested.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// By the policy of this name.
+    Policy(&'static str),
+    /// The budget is spent, and this huge page is not used.
+    Cold,
+    /// The budget is spent, and another process needs it more or has less than its share.
+    Fairness,
+    /// The budget is spent, and a rule has less than its `min_huge`.
+    Guarantee,
+    Bloat,
+    /// The process has given up some or all of this huge page.
+    Released,
+    /// The process has shrunk, and the holes that were filled now exceed `max_added_rss`.
+    AddedRss,
+    /// To make a 1 GiB page.
+    Gigantic,
+    /// To make a mapping physically contiguous.
+    Coalescing,
+    /// A guest keeps page tables there.
+    GuestTables,
+    Operator,
+}
+
+impl Cause {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Policy(name) => name,
+            Self::Cold => "cold",
+            Self::Fairness => "fairness",
+            Self::Guarantee => "guarantee",
+            Self::Bloat => "bloat",
+            Self::Released => "released",
+            Self::AddedRss => "max-added-rss",
+            Self::Gigantic => "gigantic",
+            Self::Coalescing => "coalescing",
+            Self::GuestTables => "guest-tables",
+            Self::Operator => "operator",
+        }
+    }
+}
+
+/// Something for the log, the metrics or a waiting client.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    Acted {
+        process: ProcessId,
+        action: Action,
+        cause: Cause,
+        result: ActionResult,
+    },
+    WouldPromote {
+        process: ProcessId,
+        region: Region,
+        cause: Cause,
+    },
+    WouldFree {
+        process: ProcessId,
+        region: Region,
+        bytes: Bytes,
+    },
+    /// The process's faults get another page size. With none, the host's settings decide.
+    FaultSizeSet {
+        process: ProcessId,
+        size: Option<FaultSize>,
+    },
+    Fragmented {
+        retry_in: Duration,
+    },
+    RecoveryStarted(DomainId),
+    RecoveryEnded(DomainId),
+    Moved {
+        process: ProcessId,
+        result: MoveResult,
+    },
+    TablesMoved {
+        process: ProcessId,
+        result: TablesMoved,
+        to_pool: bool,
+    },
+    SecondLevelPlaced {
+        process: ProcessId,
+        placement: TablePlacement,
+        /// The second-level tables that were dropped.
+        dropped: Bytes,
+    },
+    Replicas {
+        process: ProcessId,
+        change: ReplicaChange,
+        size: Bytes,
+    },
+    /// The upkeep since the last query of a process's replicas.
+    ReplicaUpkeep(ReplicaUpkeep),
+    /// The answer to [`Event::GuestHomes`].
+    VcpusLocated(ProcessId, VcpuNodes),
+    /// Blocks of a guest's replicas were on the wrong node.
+    MigratedToNode {
+        process: ProcessId,
+        result: MigratedToNode,
+    },
+    /// The trades since the last query of a guest.
+    Traded(Trades),
+    GuestRefused(ProcessId, GuestRefusal),
+    /// Free memory that was not zero.
+    FreePagesZeroed(Bytes),
+    Evacuated(StepResult),
+    Zeroing(Bytes),
+    Job(JobProgress),
+    Compaction(CompactionProgress),
+    Resumed,
+}

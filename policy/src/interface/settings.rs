@@ -1,0 +1,269 @@
+//! What the operator has chosen. The defaults here are the product's defaults.
+
+use std::time::Duration;
+
+use hugepaged_types::{Bytes, Share, ZeroCount};
+use serde::{Deserialize, Serialize};
+
+use crate::time::Time;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    pub promotion: Promotion,
+    pub sampling: Sampling,
+    pub bloat: Bloat,
+    pub gigantic: Gigantic,
+    pub coalesce: Coalesce,
+    pub page_tables: PageTables,
+    pub guests: Guests,
+    pub hypervisor: Hypervisor,
+    /// Sample and decide, and change no mapping.
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Promotion {
+    pub policy: PolicyChoice,
+    /// For all managed processes together.
+    pub max_huge: Bytes,
+    pub bytes_per_second: Bytes,
+    /// While budget or memory is scarce, a process that suffers less gets no huge pages.
+    pub min_overhead: Share,
+    /// The cost of a page walk, where walks are counted or estimated.
+    pub cycles_per_walk: u16,
+    /// Whether a promotion may evict page cache, while memory is not scarce.
+    pub reclaim: bool,
+    pub fault: FaultChoice,
+    pub zeroed_per_second: Bytes,
+    /// Promote although the host's THP mode is `never`.
+    pub override_never: bool,
+}
+
+impl Default for Promotion {
+    fn default() -> Self {
+        Self {
+            policy: PolicyChoice::Auto,
+            max_huge: Bytes::UNLIMITED,
+            bytes_per_second: Bytes::gib(1),
+            min_overhead: Share::percent(2),
+            cycles_per_walk: 30,
+            reclaim: true,
+            fault: FaultChoice::Auto,
+            zeroed_per_second: Bytes::gib(1),
+            override_never: false,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sampling {
+    /// How long accessed bits collect before they are counted.
+    pub window: Duration,
+    /// The pause between scans of a steady process.
+    pub steady_interval: Duration,
+    /// A region is hot when this many of its pages are touched in one window.
+    pub hot_pages: u16,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            window: Duration::from_secs(1),
+            steady_interval: Duration::from_secs(4),
+            hot_pages: 8,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Bloat {
+    pub high_watermark: Share,
+    pub low_watermark: Share,
+    /// Recovery also starts when tasks wait for memory this much of the time.
+    pub psi_threshold: Share,
+    /// A huge page with this share of zero-filled base pages is split.
+    pub min_zero: Share,
+}
+
+impl Bloat {
+    /// What splitting the counted huge page would free, if that reaches `min_zero`.
+    pub(crate) fn in_page(&self, count: &ZeroCount) -> Option<Bytes> {
+        let threshold = self.min_zero.of_region().max(1);
+        count.pages.ok().filter(|pages| *pages >= threshold).map(Bytes::pages)
+    }
+}
+
+impl Default for Bloat {
+    fn default() -> Self {
+        Self {
+            high_watermark: Share::percent(85),
+            low_watermark: Share::percent(70),
+            psi_threshold: Share::percent(10),
+            min_zero: Share::percent(10),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Gigantic {
+    pub enabled: bool,
+    pub selection: Selection,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Coalesce {
+    pub enabled: bool,
+    pub bytes_per_second: Bytes,
+}
+
+impl Default for Coalesce {
+    fn default() -> Self {
+        Self { enabled: false, bytes_per_second: Bytes::mib(256) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PageTables {
+    pub migrate: bool,
+    pub bytes_per_second: Bytes,
+}
+
+impl Default for PageTables {
+    fn default() -> Self {
+        Self { migrate: true, bytes_per_second: Bytes::mib(16) }
+    }
+}
+
+/// What a host does for its virtual machines.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Guests {
+    /// How much of its RAM a guest may name as page tables. It is one block at least.
+    pub table_quota: Share,
+    pub trade: bool,
+    /// For each guest.
+    pub traded_per_second: Bytes,
+}
+
+impl Default for Guests {
+    fn default() -> Self {
+        Self { table_quota: Share::percent(2), trade: false, traded_per_second: Bytes::gib(4) }
+    }
+}
+
+/// What a guest does with its host's help, or for it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Hypervisor {
+    pub trade: bool,
+    pub zero_free: bool,
+    pub vcpu_groups: GroupSource,
+}
+
+/// How a guest that is shown one node learns which of its vCPUs share a node of the host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum GroupSource {
+    #[default]
+    Off,
+    AskHost,
+    /// By the time that a cache line takes between them.
+    Measure,
+}
+
+/// Whether a process lives on one NUMA node or spans several.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Width {
+    Thin,
+    Wide,
+}
+
+/// How compaction chooses the gigabyte to empty, and those to fill.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Selection {
+    #[default]
+    Smart,
+    /// A baseline in the kernel's order: empty the lowest, and fill the highest.
+    Sequential,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PolicyChoice {
+    Auto,
+    Coverage,
+    MmuOverhead,
+    Sequential,
+    Off,
+}
+
+/// The page size at first touch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FaultChoice {
+    Auto,
+    Base,
+    Huge,
+    Gigantic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Never scanned.
+    Ignore,
+    /// Sampled lightly, never changed.
+    Observe,
+    Manage,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProcessSettings {
+    pub mode: Mode,
+    /// A program known to suffer from huge pages, which no rule or flag has named.
+    pub left_alone: bool,
+    pub budget: Option<RuleBudget>,
+    /// The process's share of a scarce budget, against those of its peers.
+    pub weight: u16,
+    pub min_resident: Share,
+    pub max_added_rss: AddedRss,
+    /// `None` judges the width by where its threads and pages are.
+    pub width: Option<Width>,
+    pub replicates_tables: bool,
+    pub pools_tables: bool,
+}
+
+impl Default for ProcessSettings {
+    fn default() -> Self {
+        Self {
+            mode: Mode::Manage,
+            left_alone: false,
+            budget: None,
+            weight: 1,
+            min_resident: Share::percent(90),
+            max_added_rss: AddedRss::Share(Share::percent(2)),
+            width: None,
+            replicates_tables: false,
+            pools_tables: false,
+        }
+    }
+}
+
+/// Shared by all processes that one rule matches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RuleBudget {
+    pub rule: usize,
+    /// Guaranteed, as far as its processes have hot memory.
+    pub min_huge: Bytes,
+    pub max_huge: Bytes,
+}
+
+/// How much a process may grow by having its holes filled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AddedRss {
+    /// Of the anonymous memory that it would have without us.
+    Share(Share),
+    Bytes(Bytes),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Pause {
+    #[default]
+    No,
+    Until(Time),
+    UntilResumed,
+}

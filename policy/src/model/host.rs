@@ -1,0 +1,92 @@
+//! What is the same for all processes.
+
+use std::time::Duration;
+
+use hugepaged_types::{Bytes, NodeSet};
+
+use super::headroom::Headroom;
+use super::vcpu_groups::VcpuGroups;
+use crate::interface::{FaultChoice, GroupSource, Host, Pause, Settings};
+use crate::time::{Backoff, Rate, Time};
+
+/// Stretches the steady interval, so that scans take about 1% of a core however many there are.
+const INTERVAL_PER_PROCESS: Duration = Duration::from_millis(20);
+
+#[derive(Debug, Default)]
+pub(crate) struct HostState {
+    pub now: Time,
+    pub settings: Settings,
+    pub kernel: Host,
+    pub pause: Pause,
+    pub process_count: usize,
+    pub headroom: Headroom,
+    /// The copying for promotions and evacuations, whoever asks for it.
+    pub rate: Rate,
+    pub zeroing_rate: Rate,
+    pub coalescing_rate: Rate,
+    pub table_rate: Rate,
+    /// The kernel found no free huge page.
+    pub fragmentation: Backoff,
+    /// Some process's MMU overhead is known well enough to rank by.
+    pub has_overhead_signal: bool,
+    /// Some process waits for a spent budget.
+    pub is_contended: bool,
+    /// The nodes where the pool of page tables has blocks.
+    pub pool_nodes: NodeSet,
+    pub groups: VcpuGroups,
+    /// The pool has blocks for each group below this number.
+    pub pooled_groups: usize,
+}
+
+impl HostState {
+    pub fn configure(&mut self, settings: Settings) {
+        self.rate.set(settings.promotion.bytes_per_second);
+        self.zeroing_rate.set(settings.promotion.zeroed_per_second);
+        self.coalescing_rate.set(settings.coalesce.bytes_per_second);
+        self.table_rate.set(settings.page_tables.bytes_per_second);
+        if settings.hypervisor.vcpu_groups != self.settings.hypervisor.vcpu_groups {
+            self.groups = VcpuGroups::default();
+        }
+        self.settings = settings;
+    }
+
+    pub fn spend_rate(&mut self, copied: Bytes) {
+        self.rate.spend(copied, self.now);
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.pause != Pause::No
+    }
+
+    pub fn is_acting(&self) -> bool {
+        !self.settings.dry_run && !self.is_paused()
+    }
+
+    /// The longest time between two scans of a process.
+    pub fn steady_interval(&self) -> Duration {
+        let count = u32::try_from(self.process_count).unwrap_or(u32::MAX);
+        self.settings.sampling.steady_interval.max(INTERVAL_PER_PROCESS * count)
+    }
+
+    pub fn builds_gigantic(&self) -> bool {
+        self.settings.gigantic.enabled && self.kernel.has_gigantic_pages
+    }
+
+    pub fn allows_gigantic(&self) -> bool {
+        self.settings.gigantic.enabled || self.settings.promotion.fault == FaultChoice::Gigantic
+    }
+
+    /// Groups stand in for nodes, so a guest that is shown several nodes has none.
+    pub fn group_source(&self) -> GroupSource {
+        if self.kernel.can_replicate && !self.kernel.can_migrate_tables {
+            self.settings.hypervisor.vcpu_groups
+        } else {
+            GroupSource::Off
+        }
+    }
+
+    /// Whether this guest asks its host to exchange blocks rather than copy them.
+    pub fn trades(&self) -> bool {
+        self.settings.hypervisor.trade && self.kernel.has_guest_calls
+    }
+}

@@ -1,0 +1,81 @@
+//! What address translation costs a process.
+
+use std::time::Duration;
+
+use hugepaged_types::Share;
+
+use crate::time::Time;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OverheadSource {
+    MeasuredCycles,
+    CountedWalks,
+    Estimated,
+}
+
+impl OverheadSource {
+    /// Part of the public interface.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::MeasuredCycles => "measured cycles",
+            Self::CountedWalks => "counted walks",
+            Self::Estimated => "estimated",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Overhead {
+    pub source: OverheadSource,
+    /// The share of its CPU time in page walks, at the last reading.
+    pub current: Share,
+    /// The same on base pages alone. Unknown if the process has only been seen on huge pages.
+    pub without_huge: Option<Share>,
+}
+
+#[derive(Debug)]
+pub(crate) struct MmuLoad {
+    pub overhead: Option<Overhead>,
+    /// Measurements so far, including those that showed nothing.
+    pub readings: u8,
+    /// The overhead has reached `min_overhead`, and not fallen far below since.
+    pub has_min_overhead: bool,
+    /// The backend holds PMU counters open for the process.
+    pub is_counting: bool,
+    /// The CPUs that the process keeps busy.
+    pub cpus: f64,
+    cpu_time_at: Option<(Duration, Time)>,
+}
+
+impl Default for MmuLoad {
+    fn default() -> Self {
+        Self {
+            overhead: None,
+            readings: 0,
+            has_min_overhead: false,
+            is_counting: false,
+            cpus: 1.0,
+            cpu_time_at: None,
+        }
+    }
+}
+
+impl MmuLoad {
+    pub fn without_huge(&self) -> Option<Share> {
+        self.overhead?.without_huge
+    }
+
+    /// CPU time a second.
+    pub fn busy(&self) -> Duration {
+        Duration::from_secs_f64(self.cpus)
+    }
+
+    pub fn note_cpu_time(&mut self, cpu_time: Duration, now: Time) {
+        let (earlier, since) = *self.cpu_time_at.get_or_insert((cpu_time, now));
+        // The kernel counts in hundredths of a second.
+        if now.since(since) >= Duration::from_millis(500) {
+            self.cpus = cpu_time.saturating_sub(earlier).div_duration_f64(now.since(since));
+            self.cpu_time_at = Some((cpu_time, now));
+        }
+    }
+}

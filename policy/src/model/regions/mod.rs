@@ -1,0 +1,12 @@
+//! The history of each region of one process.
+
+mod access_map;
+mod criteria;
+mod links;
+mod record;
+mod table;
+
+pub(crate) use criteria::{Allowance, Criteria};
+pub(crate) use links::{Slot, TOP_BUCKET, bucket_of};
+pub(crate) use record::{PAID_OFF, RegionRecord};
+pub(crate) use table::RegionTable;

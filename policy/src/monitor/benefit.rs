@@ -1,0 +1,109 @@
+//! What a process would gain from huge pages, and what splitting its own would free. This is
+//! sampled only while somebody asks, since it costs more than observing should.
+
+use std::time::Duration;
+
+use hugepaged_types::{Bytes, Reply, Request, Share};
+
+use crate::interface::State;
+use crate::model::{HostState, OverheadSource, ProcessState};
+use crate::task::{Completion, ProcessContext, ProcessTask};
+use crate::time::Time;
+
+/// Enough for the first readings of the MMU overhead.
+pub const BENEFIT_ESTIMATE_TIME: Duration = Duration::from_secs(3);
+/// Asking again sooner samples nothing.
+const FRESH: Duration = Duration::from_secs(30);
+const SEARCHED_PAGES: usize = 64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct BenefitEstimate {
+    /// Memory that is hot and fit for promotion, and still on base pages.
+    pub hot: Bytes,
+    /// The share of the process's CPU time that promoting all that would save.
+    pub gain: Option<Share>,
+    /// The CPU time that the process uses in a second.
+    pub busy: Duration,
+    /// What bloat recovery would free.
+    pub bloat: Option<Bytes>,
+}
+
+/// Counts the zero pages in a random sample of the process's huge pages.
+#[derive(Debug, Default)]
+pub(crate) struct BenefitEstimator {
+    is_due: bool,
+    /// The share of the sampled huge pages that bloat recovery would free.
+    bloat: Option<Share>,
+}
+
+pub(super) fn is_estimating(process: &ProcessState, now: Time) -> bool {
+    process.estimated_at.is_some_and(|at| now.since(at) < BENEFIT_ESTIMATE_TIME)
+}
+
+impl ProcessTask for BenefitEstimator {
+    fn due(&self, process: &ProcessState, host: &HostState) -> Option<Time> {
+        (self.is_due && !host.is_paused() && process.regions.len() > 0).then_some(Time::ALWAYS)
+    }
+
+    fn poll(&mut self, cx: &mut ProcessContext<'_>) -> Option<Request> {
+        self.is_due = false;
+        let mut random = fastrand::Rng::with_seed(cx.host.now.0.as_secs());
+        let drawn = cx.process.regions.draw_splittable(SEARCHED_PAGES, &mut random);
+        if drawn.is_empty() {
+            self.bloat = Some(Share::NONE);
+            return None;
+        }
+        Some(Request::CountZeroes(drawn))
+    }
+
+    fn on_reply(&mut self, done: &Completion<'_>, cx: &mut ProcessContext<'_>) {
+        let Reply::Zeroes(counts) = done.reply else { return };
+        let read = counts.iter().filter(|count| count.pages.is_ok()).count() as u64;
+        let bloat: Bytes = counts.iter().filter_map(|it| cx.host.settings.bloat.in_page(it)).sum();
+        self.bloat = (read > 0)
+            .then(|| Share::from_fraction(bloat.0 as f64 / Bytes::regions(read).0 as f64));
+    }
+
+    fn observe(&mut self, reply: &Reply, cx: &mut ProcessContext<'_>) {
+        // The huge pages that splits leave are not like those that were sampled.
+        if matches!(reply, Reply::Demoted(_)) {
+            cx.process.estimated_at = None;
+            self.bloat = None;
+        }
+    }
+
+    fn is_opportunistic(&self) -> bool {
+        true
+    }
+}
+
+impl BenefitEstimator {
+    pub fn start(&mut self, process: &mut ProcessState, now: Time) {
+        if process.estimated_at.is_none_or(|at| now.since(at) >= FRESH) {
+            process.estimated_at = Some(now);
+            self.is_due = true;
+        }
+    }
+
+    pub fn estimate(&self, process: &ProcessState, host: &HostState) -> BenefitEstimate {
+        let regions = &process.regions;
+        let known_hot =
+            if host.exclusion(process).is_some() { Bytes::ZERO } else { regions.demand() };
+        // An observed process is sampled a share at a time, and the rest is taken to be like that.
+        let sampled = (known_hot + regions.bytes_in(State::Cold)).0.max(1) as f64;
+        let unsampled = regions.bytes_in(State::Measuring);
+        let scale = 1.0 + unsampled.0 as f64 / sampled;
+        let gain = process.mmu.overhead.map(|overhead| match overhead.source {
+            OverheadSource::Estimated => {
+                Share::from_fraction((overhead.current.fraction() * scale).min(0.9))
+            }
+            OverheadSource::MeasuredCycles | OverheadSource::CountedWalks => overhead.current,
+        });
+        BenefitEstimate {
+            hot: known_hot + Share::from_fraction(known_hot.0 as f64 / sampled).of(unsampled),
+            gain: if known_hot > Bytes::ZERO { gain } else { None },
+            busy: process.mmu.busy(),
+            bloat: self.bloat.map(|share| share.of(regions.splittable())),
+        }
+    }
+}

@@ -1,0 +1,299 @@
+//! Scans a process, and finds its hot regions by their accessed bits.
+//!
+//! Reading page tables is nearly free, while each cleared bit costs the process a slow access. So a
+//! pass scans everything, then opens a window on just the regions whose hotness is in doubt, plus a
+//! small random share of the rest.
+
+use std::mem;
+use std::time::Duration;
+
+use hugepaged_types::{Access, Region, RegionSample, Reply, Request, ScanResult};
+
+use crate::admission::SamplingDepth;
+use crate::interface::Sampling;
+use crate::model::{
+    Criteria, HostState, OpenWindow, ProcessState, RegionRecord, SCAN_LIMIT, SampleWindows,
+    TOP_BUCKET, bucket_of,
+};
+use crate::task::{Completion, ProcessContext, ProcessTask};
+use crate::time::{DutyCycle, Time};
+
+/// Regions in one window. This bounds the work of a step.
+const WINDOW_LIMIT: usize = 2048;
+/// A pass samples one in this many of the regions whose hotness is known, and at least a few.
+const ROUTINE_SHARE: usize = 16;
+const ROUTINE_MINIMUM: usize = 8;
+/// A region is not sampled again by routine sooner than this many windows.
+const FRESH_WINDOWS: u32 = 5;
+/// A window that differs from the average by this many pages shows a change of phase.
+const PHASE_CHANGE: u16 = 128;
+/// Counts only rise, so a region that is clearly hot need not wait for the window's end.
+const READS_PER_WINDOW: u32 = 5;
+
+const FAST_INTERVAL: Duration = Duration::from_millis(100);
+/// Past this age, a process that keeps changing is scanned less often.
+const YOUTH: Duration = Duration::from_secs(30);
+/// Scans use at most 10% of a core while a process changes, and 0.5% once it is steady.
+const FAST_DUTY: DutyCycle = DutyCycle(10);
+const STEADY_DUTY: DutyCycle = DutyCycle(200);
+/// A scan that took longer was blocked, not busy.
+const MAX_SCAN_COST: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Idle,
+    Scan,
+    Clear,
+    Read { opened: Time },
+}
+
+#[derive(Debug)]
+pub(crate) struct Sampler {
+    phase: Phase,
+    due: Time,
+    cursor: Region,
+    interval: Duration,
+    /// This pass has seen a change, so the next one comes soon.
+    has_seen_change: bool,
+    /// Passes that sample every huge page, since one was found unused.
+    alert_passes: u8,
+    idle_since: Time,
+    /// What the scans of this pass have taken, or those of the last pass while idle.
+    cost: Duration,
+    born: Time,
+    random: fastrand::Rng,
+}
+
+impl ProcessTask for Sampler {
+    fn due(&self, _: &ProcessState, _: &HostState) -> Option<Time> {
+        Some(self.due)
+    }
+
+    fn poll(&mut self, cx: &mut ProcessContext<'_>) -> Option<Request> {
+        let ProcessContext { process, host, .. } = cx;
+        if self.phase == Phase::Clear && host.sampling_depth(process) == SamplingDepth::ScanOnly {
+            process.windows = SampleWindows::default();
+            self.cursor = Region::FIRST;
+            self.phase = Phase::Scan;
+        }
+        if self.phase == Phase::Idle {
+            self.cost = Duration::ZERO;
+            self.phase = Phase::Scan;
+        }
+        let window = || process.windows.current.clone();
+        Some(match self.phase {
+            Phase::Idle | Phase::Scan => Request::Scan { from: self.cursor, limit: SCAN_LIMIT },
+            Phase::Clear if host.splits(process) => Request::ClearAccessed(window()),
+            Phase::Clear => Request::ClearAccessedNoSplit(window()),
+            Phase::Read { .. } => Request::ReadAccessed(window()),
+        })
+    }
+
+    fn on_reply(&mut self, done: &Completion<'_>, cx: &mut ProcessContext<'_>) {
+        let ProcessContext { process, host, .. } = cx;
+        match done.reply {
+            Reply::Scanned(scan) => {
+                self.cost += done.took.min(MAX_SCAN_COST);
+                self.scanned(scan, process, host);
+                if self.cursor != Region::END && process.windows.current.len() < WINDOW_LIMIT {
+                    return;
+                }
+            }
+            Reply::Cleared(regions) => {
+                process.regions.note_cleared(regions, &host.criteria(process));
+                process.windows.current.clear();
+                keep_open(host.now, regions.clone(), process, host);
+            }
+            Reply::Read(samples) => self.read(samples, process, host),
+            // A failure abandons the pass.
+            _ => {
+                process.windows = SampleWindows::default();
+                self.has_seen_change = false;
+                self.cursor = Region::END;
+            }
+        }
+        self.advance(process, host);
+    }
+
+    fn wake(&mut self, process: &ProcessState, host: &HostState) {
+        if self.phase == Phase::Idle {
+            self.interval = self.fast_interval(process, host);
+            self.due = self.due.min(self.idle_since + self.interval);
+        } else {
+            self.has_seen_change = true;
+        }
+    }
+}
+
+impl Sampler {
+    pub fn new(seed: u64, now: Time) -> Self {
+        Self {
+            phase: Phase::Idle,
+            due: now,
+            cursor: Region::FIRST,
+            interval: FAST_INTERVAL,
+            has_seen_change: false,
+            alert_passes: 0,
+            idle_since: now,
+            cost: Duration::ZERO,
+            born: now,
+            random: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    /// Merges the scan, and gathers the regions for the next window.
+    fn scanned(&mut self, scan: &ScanResult, process: &mut ProcessState, host: &HostState) {
+        let (criteria, depth) = (host.criteria(process), host.sampling_depth(process));
+        let ProcessState { regions, windows, .. } = process;
+        self.has_seen_change |= regions.merge(scan.span, &scan.regions, &criteria);
+        self.cursor = scan.span.end;
+        for sample in &scan.regions {
+            let Some(slot) = regions.find(sample.region) else { continue };
+            if sample.access == Access::Touched(0) {
+                regions.update(slot, &criteria, |record| record.cleared_at = host.now.into());
+            }
+            let record = regions.get(slot);
+            if depth == SamplingDepth::ScanOnly || !record.is_worth_sampling(&criteria) {
+                continue;
+            }
+            let is_wanted = match need(record, sample.access, &criteria, &host.settings.sampling) {
+                Need::None => false,
+                Need::InDoubt if depth == SamplingDepth::Full => true,
+                Need::InDoubt | Need::Routine => self.draws(record, regions.len(), host),
+            };
+            if is_wanted {
+                windows.current.push(sample.region);
+                if windows.current.len() == WINDOW_LIMIT {
+                    self.cursor = sample.region.next();
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Whether the region is in this pass's random share.
+    fn draws(&mut self, record: &RegionRecord, total: usize, host: &HostState) -> bool {
+        let age = host.now.since(record.cleared_at.time());
+        let is_stale =
+            record.hotness.is_none() || age >= host.settings.sampling.window * FRESH_WINDOWS;
+        let one_in = (total / ROUTINE_MINIMUM).clamp(1, ROUTINE_SHARE);
+        is_stale
+            && (self.random.usize(..one_in) == 0 || (record.is_huge() && self.alert_passes > 0))
+    }
+
+    /// Counts a window for each region whose result is clear. This is where a region is found hot.
+    fn read(&mut self, samples: &[RegionSample], process: &mut ProcessState, host: &HostState) {
+        let Phase::Read { opened } = self.phase else { return };
+        let (now, criteria) = (host.now, host.criteria(process));
+        let Sampling { window, hot_pages, .. } = host.settings.sampling;
+        let share = now.since(opened).div_duration_f64(window);
+        let (mut in_doubt, mut to_confirm) = (Vec::new(), Vec::new());
+        for sample in samples {
+            process.regions.update_region(sample.region, &criteria, |record| {
+                record.observe(sample, now);
+                let Access::Touched(mut pages) = sample.access else { return };
+                if now < opened + window && bucket_of(pages) < TOP_BUCKET {
+                    if !confirms_early(record, pages, share, hot_pages) {
+                        return in_doubt.push(sample.region);
+                    }
+                    pages = pages.max(record.coverage);
+                }
+                let is_phase_change = if record.is_huge() {
+                    record.is_hot() == Some(pages == 0)
+                } else {
+                    record.hotness.is_some() && record.coverage.abs_diff(pages) >= PHASE_CHANGE
+                };
+                self.has_seen_change |= is_phase_change;
+                if is_phase_change && record.is_huge() {
+                    self.alert_passes = 2;
+                }
+                record.count_window(pages, hot_pages);
+                // Cold takes one window and hot two, so a share that is not confirmed looks cold.
+                if record.is_hot().is_none() {
+                    to_confirm.push(sample.region);
+                }
+            });
+        }
+        process.windows.current = to_confirm;
+        keep_open(opened, in_doubt, process, host);
+    }
+
+    fn advance(&mut self, process: &mut ProcessState, host: &HostState) {
+        self.due = host.now;
+        if !process.windows.current.is_empty() {
+            self.phase = Phase::Clear;
+        } else if let Some(open) = process.windows.open.pop_front() {
+            process.windows.current = open.regions;
+            self.phase = Phase::Read { opened: open.opened };
+            self.due = host.now.max(open.next_read);
+        } else if self.cursor != Region::END {
+            self.phase = Phase::Scan;
+        } else {
+            self.end_pass(process, host);
+        }
+    }
+
+    fn end_pass(&mut self, process: &mut ProcessState, host: &HostState) {
+        let fast = self.fast_interval(process, host);
+        let steady = host.steady_interval().max(fast).max(STEADY_DUTY.idle_after(self.cost));
+        let next = if mem::take(&mut self.has_seen_change) { fast } else { self.interval * 2 };
+        self.interval = next.clamp(fast, steady);
+        self.alert_passes = self.alert_passes.saturating_sub(1);
+        self.phase = Phase::Idle;
+        self.cursor = Region::FIRST;
+        self.idle_since = host.now;
+        self.due = host.now + self.interval;
+        // This frees the buffers, which would count at 10,000 processes.
+        process.windows = SampleWindows::default();
+    }
+
+    fn fast_interval(&self, process: &ProcessState, host: &HostState) -> Duration {
+        let floor = match host.sampling_depth(process) {
+            SamplingDepth::Full if host.now.since(self.born) < YOUTH => FAST_INTERVAL,
+            SamplingDepth::Full => FAST_INTERVAL * 5,
+            SamplingDepth::RandomShare => host.steady_interval() / 2,
+            SamplingDepth::ScanOnly => host.steady_interval() / 8,
+        };
+        floor.max(FAST_DUTY.idle_after(self.cost))
+    }
+}
+
+/// How much a region needs a window, going by the accessed bits that a scan found.
+enum Need {
+    None,
+    Routine,
+    InDoubt,
+}
+
+fn need(record: &RegionRecord, access: Access, criteria: &Criteria, settings: &Sampling) -> Need {
+    let Sampling { window, hot_pages, .. } = *settings;
+    let is_in_doubt = match (record.is_hot(), access) {
+        (None, _) => true,
+        _ if record.lacks_proof(criteria) => true,
+        // Bits only accumulate, so they bound what any window since would have shown.
+        (Some(false), Access::Touched(pages)) if pages < hot_pages => return Need::None,
+        (Some(false), Access::Touched(pages)) => {
+            let age = criteria.now.since(record.cleared_at.time());
+            let hot_by_now = f64::from(hot_pages) * age.div_duration_f64(window);
+            f64::from(pages) >= hot_by_now.min(0.9 * f64::from(record.resident))
+        }
+        (Some(true), Access::Touched(pages)) => pages < hot_pages,
+        (Some(_), _) => false,
+    };
+    if is_in_doubt { Need::InDoubt } else { Need::Routine }
+}
+
+/// Whether the count after that share of a window is hot already, and on course to repeat the last.
+fn confirms_early(record: &RegionRecord, pages: u16, share: f64, hot_pages: u16) -> bool {
+    let awaits_confirmation = record.hotness.is_some() && record.is_hot().is_none();
+    let is_on_course = f64::from(pages) >= f64::from(record.coverage) * share;
+    awaits_confirmation && pages >= hot_pages && is_on_course
+}
+
+fn keep_open(opened: Time, regions: Vec<Region>, process: &mut ProcessState, host: &HostState) {
+    if !regions.is_empty() {
+        let window = host.settings.sampling.window;
+        let next_read = (host.now + window / READS_PER_WINDOW).min(opened + window);
+        process.windows.open.push_back(OpenWindow { opened, next_read, regions });
+    }
+}

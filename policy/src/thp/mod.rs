@@ -1,0 +1,16 @@
+//! The tasks that make and split 2 MiB pages.
+
+mod bloat;
+mod first_touch;
+mod job;
+mod partially_mapped;
+mod promotion;
+mod rebalance;
+mod zero_fill;
+
+pub(crate) use bloat::BloatRecovery;
+pub(crate) use first_touch::{DensityCheck, OverrideSender, update_overrides};
+pub(crate) use job::OperatorJobs;
+pub(crate) use partially_mapped::PartiallyMapped;
+pub(crate) use promotion::Promoter;
+pub(crate) use zero_fill::ZeroFillCheck;
