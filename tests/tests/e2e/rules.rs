@@ -1,6 +1,7 @@
 //! Rules, modes and reloads.
 
-use std::process::Command;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
 
 use hugepaged_abi::Bytes;
 use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, give_it_time, program};
@@ -150,16 +151,15 @@ fn status_and_pause_answer_while_a_reload_is_matched() {
 fn each_reload_covers_the_processes_that_are_found_meanwhile() {
     needs_real_kernel!();
     // More than one batch, and slow enough to match that the first reload comes in between.
-    let start = |_| {
-        let mut command = Subject::command();
-        command.arg("a".repeat(1000));
-        Subject::start(command)
-    };
-    let subjects: Vec<_> = (0..70).map(start).collect();
+    // They only block, since the timers of so many subjects would take all of an emulated CPU.
+    let name = format!("subject{}", "a".repeat(1000));
+    let start = |_| Command::new("cat").arg0(&name).stdin(Stdio::piped()).spawn().unwrap();
+    let mut subjects: Vec<_> = (0..70).map(start).collect();
     let decoys = "[[rule]]\ncmdline = 's?b?e?c?t'\n".repeat(900);
     let rule = "[[rule]]\nname = 'all'\nmode = 'observe'\n";
     let configs = [format!("{decoys}{rule}"), format!("{rule}{decoys}")];
-    let daemon = Launch::on(subjects.iter().map(Subject::pid)).config(&configs[0]).start();
+    let daemon =
+        Launch::on(subjects.iter().map(|it| it.id().cast_signed())).config(&configs[0]).start();
     assert!(eventually(|| {
         configs.iter().rev().all(|config| {
             daemon.reload(config);
@@ -169,6 +169,8 @@ fn each_reload_covers_the_processes_that_are_found_meanwhile() {
             rows.len() == subjects.len()
         })
     }));
+    // Waiting closes their input, which ends them.
+    assert!(subjects.iter_mut().all(|it| it.wait().unwrap().success()));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What a scoped run says as its processes end.
 
 use hugepaged_abi::Bytes;
-use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, give_it_time};
+use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, give_it_time, lab};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
 
@@ -14,12 +14,13 @@ fn mib_in(log: &str, state: &str) -> f64 {
 #[test]
 fn an_ordinary_exit_logs_no_warning() {
     needs_real_kernel!();
-    // Freeing this much keeps the process exiting for several scans.
+    // Freeing this much keeps the process exiting for several scans. Emulation is slower at it.
+    let regions = if lab::kernel().is_some() { 32 } else { 512 };
     for _ in 0..4 {
-        let mut subject = Subject::reserving(512);
-        subject.fill(0..512, 400);
+        let mut subject = Subject::reserving(regions);
+        subject.fill(0..regions, 400);
         let mut daemon = Daemon::managing(&subject, "");
-        daemon.wait_for_state(subject.pid(), "sparse", Bytes::mib(512));
+        daemon.wait_for_state(subject.pid(), "sparse", Bytes::mib(regions));
         let before = daemon.log().len();
         drop(subject);
         assert!(daemon.exit_status().success());
