@@ -9,7 +9,7 @@ use hugepaged_types::Bytes;
 #[derive(clap::Parser)]
 #[command(version)]
 pub struct Args {
-    /// The daemon's socket [default: the service's, or that of the only scoped run]
+    /// The daemon's socket [default: the service's, or that of the only other hugepaged]
     #[arg(long, global = true, value_name = "PATH", env = "HUGEPAGED_SOCKET")]
     pub socket: Option<PathBuf>,
 
@@ -23,25 +23,25 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Say what this kernel allows, what works against hugepaged, and what to do; needs no daemon
+    /// Check kernel support and conflicting settings, and suggest fixes; needs no daemon
     Doctor,
     /// Show the backend, policies, budgets, totals and health
     Status {
-        /// Fail if the daemon cannot do its job
+        /// Exit with an error if the daemon is unhealthy
         #[arg(long)]
         check: bool,
     },
-    /// List processes
+    /// List processes with their huge page use and MMU overhead
     Ps,
-    /// Watch processes or units, with a heat map and the map of physical memory
+    /// Show a live view of processes or units, their hot memory, and physical memory
     Top {
         /// The time between updates
         #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = humantime::parse_duration)]
         interval: Duration,
     },
-    /// Rank services by what they would gain or free, as an estimate
+    /// Rank services by estimated gain from huge pages, and by memory wasted in them
     Report,
-    /// Account for every resident byte: huge, waiting, or why not
+    /// Show why the memory of a process or unit is, or is not, on huge pages
     Explain {
         #[command(flatten)]
         subject: Subject,
@@ -55,9 +55,9 @@ pub enum Command {
     Metrics,
     /// Show what each gigabyte of physical memory holds, and what keeps it from being a 1 GiB page
     Physical,
-    /// Read the config again; a bad one changes nothing
+    /// Reload the config; an invalid config changes nothing
     Reload,
-    /// Stop all action
+    /// Stop all action until resume, even across restarts; huge pages stay as they are
     Pause {
         /// Resume after this long, such as 90s or 2h
         #[arg(long = "for", value_name = "DURATION", value_parser = humantime::parse_duration)]
@@ -65,17 +65,17 @@ pub enum Command {
     },
     /// End a pause
     Resume,
-    /// Promote now whatever passes the guards, hot or not
+    /// Collapse all eligible memory into huge pages now, hot or cold
     Promote(Job),
     /// Split huge pages, and keep them split for ten minutes
     Demote(Job),
-    /// Free the zero-filled pages inside huge pages
+    /// Split underused huge pages to free their zero-filled parts
     Reclaim(Job),
-    /// Make free gigabytes of physical memory (patched kernel)
+    /// Compact physical memory to free whole aligned gigabytes (patched kernel only)
     Compact(Compact),
-    /// Record what the daemon observes, until interrupted
+    /// Record what the daemon observes for a later replay, until interrupted
     Record(Record),
-    /// Run a recording through a config, and compare the decisions; needs no daemon and no root
+    /// Show what a config would have done with a recording; needs no daemon and no root
     Replay {
         /// A file from `hugepagectl record` or `hugepaged --record`
         file: PathBuf,
@@ -83,7 +83,7 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
     },
-    /// Work with config files, with no daemon
+    /// Check config files; needs no daemon
     #[command(subcommand)]
     Config(ConfigCommand),
 }
@@ -103,10 +103,10 @@ pub enum ConfigCommand {
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct Subject {
-    /// One process
+    /// Select this process
     #[arg(long)]
     pid: Option<i32>,
-    /// All processes of a systemd unit, or of a pod
+    /// Select all processes of this systemd unit, or of this pod (NAMESPACE/NAME)
     #[arg(long)]
     unit: Option<String>,
 }
@@ -121,10 +121,10 @@ impl From<Subject> for hugepaged_api::Subject {
 pub struct Job {
     #[command(flatten)]
     subject: Subject,
-    /// The most to promote, to split, or to free, such as 512M
+    /// Stop after promoting, splitting or freeing this much memory, such as 512M
     #[arg(long, value_name = "SIZE", value_parser = size)]
     max: Option<u64>,
-    /// Say what would happen, and change nothing
+    /// Show what would happen, but change nothing
     #[arg(long)]
     dry_run: bool,
 }
@@ -144,16 +144,16 @@ impl From<Job> for hugepaged_api::Job {
 
 #[derive(clap::Args)]
 pub struct Compact {
-    /// How many should be free afterwards; fail if fewer are [default: as many as can be]
+    /// Fail unless this many gigabytes end up free [default: free as many as possible]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     gigabytes: Option<u32>,
-    /// Only on this NUMA node
+    /// Compact only this NUMA node
     #[arg(long, value_name = "N")]
     node: Option<u16>,
-    /// Drop the clean page cache that is in the way, rather than move it
+    /// Drop the clean page cache that is in the way, instead of migrating it
     #[arg(long)]
     drop_cache: bool,
-    /// Say what would happen, and change nothing
+    /// Show what would happen, but change nothing
     #[arg(long)]
     dry_run: bool,
 }
@@ -166,19 +166,19 @@ impl From<Compact> for hugepaged_api::Compact {
 
 #[derive(clap::Args)]
 pub struct Log {
-    /// From this time: so long ago, such as 10m, or in UTC, such as "2026-01-31 14:00:00"
+    /// Start at this time: an age such as 10m, or a UTC time such as "2026-01-31 14:00:00"
     #[arg(long, value_name = "TIME", value_parser = unix_time)]
     since: Option<f64>,
-    /// Up to this time
+    /// End at this time, in the same format as --since
     #[arg(long, value_name = "TIME", value_parser = unix_time)]
     until: Option<f64>,
-    /// Of one process
+    /// Show only the actions on this process
     #[arg(long)]
     pid: Option<i32>,
-    /// Of a systemd unit, or of a pod
+    /// Show only the actions on this systemd unit, or on this pod (NAMESPACE/NAME)
     #[arg(long)]
     unit: Option<String>,
-    /// Only so many of the newest
+    /// Show only the newest N entries
     #[arg(short = 'n', long, value_name = "N")]
     lines: Option<usize>,
 }
@@ -204,7 +204,7 @@ impl From<Log> for hugepaged_api::LogFilter {
 
 #[derive(clap::Args)]
 pub struct Record {
-    /// A new file. It will hold the command lines of processes
+    /// The file to create; it will contain the command lines of processes
     pub file: PathBuf,
     /// Stop after this long, such as 90s or 2h
     #[arg(long = "for", value_name = "DURATION", value_parser = humantime::parse_duration)]

@@ -3,26 +3,27 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-/// Gives huge pages to the memory that earns them.
+/// Puts hot memory on transparent huge pages, and splits underused ones.
 ///
-/// With --pid or a command, manages those processes and their descendants until they have exited.
-/// With neither, runs as the system service.
+/// With --pid or a command, hugepaged manages those processes and their descendants until they
+/// exit. With neither, it runs as the system service, which only observes until a rule in the
+/// config selects processes to manage. Use hugepagectl to query and control it.
 #[derive(Debug, clap::Parser)]
 #[command(version)]
 pub struct Args {
-    /// The config [service default: /etc/hugepaged/config.toml, with conf.d/*.toml]
+    /// Read this config file [service default: /etc/hugepaged/config.toml, with conf.d/*.toml]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
 
-    /// The control socket [default: under /run/hugepaged]
+    /// Listen for hugepagectl on this socket [default: under /run/hugepaged]
     #[arg(long, value_name = "PATH")]
     pub socket: Option<PathBuf>,
 
-    /// Where a pause is kept across restarts [service default: /var/lib/hugepaged]
+    /// Save the pause state in this directory [service default: /var/lib/hugepaged]
     #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
 
-    /// Sample and decide, and change no mapping
+    /// Sample and decide, but change no mapping
     #[arg(long)]
     pub dry_run: bool,
 
@@ -30,11 +31,11 @@ pub struct Args {
     #[arg(long = "pid", value_name = "PID", value_parser = clap::value_parser!(i32).range(1..))]
     pub pids: Vec<i32>,
 
-    /// Record all observations from the start in this new file, for hugepagectl replay
+    /// Record all observations to this new file, for hugepagectl replay
     #[arg(long, value_name = "FILE")]
     pub record: Option<PathBuf>,
 
-    /// End the recording at this size
+    /// Stop recording at this size
     #[arg(long, value_name = "SIZE", default_value = "64MiB", requires = "record", value_parser = hugepaged_recording::parse_size_limit)]
     pub record_max_size: u64,
 
@@ -46,7 +47,7 @@ pub struct Args {
     #[arg(short, long, conflicts_with = "verbose")]
     pub quiet: bool,
 
-    /// Become this command, with the daemon beside it
+    /// Run this command and manage it; signals and the exit status are those of the command
     #[arg(last = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
 }
