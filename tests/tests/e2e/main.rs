@@ -1,5 +1,6 @@
 //! The real programs on real processes, judged by the kernel's own counts. Each test manages only
-//! processes that it has started. Numbers in names are those of the field cases in docs/contributing/testing.md.
+//! processes that it has started. Numbers in names are those of the field cases in
+//! docs/contributing/testing.md.
 
 mod backend;
 mod bloat;
