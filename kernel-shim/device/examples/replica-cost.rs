@@ -1,7 +1,7 @@
 //! What replicas of the page tables add to `mmap`, `mprotect` and `munmap` of 4 KiB pages.
 //!
 //! Each CPU is a group of its own, so there are as many replicas as CPUs. It needs root, the patched
-//! kernel and 5 GiB of free memory. `docs/benchmarks.md` has the method.
+//! kernel and 5 GiB of free memory. `docs/contributing/lab-results.md` has the method.
 
 #![allow(unsafe_code)]
 
