@@ -1,4 +1,4 @@
-//! Gives each process one daemon.
+//! Ensures that at most one daemon manages a process.
 //!
 //! A scoped run locks the byte of a shared file whose offset is the PID. The kernel drops the locks
 //! when that daemon dies, so there is nothing to clean up.
@@ -14,7 +14,7 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct Claims(File);
 
-fn lock(kind: i32, pid: i32) -> libc::flock {
+fn byte_lock(kind: i32, pid: i32) -> libc::flock {
     libc::flock {
         l_type: i16::try_from(kind).expect("lock types are small"),
         l_whence: 0,
@@ -34,16 +34,17 @@ impl Claims {
 
     /// Returns false if another daemon has the process.
     pub fn claim(&self, pid: i32) -> bool {
-        fcntl(&self.0, FcntlArg::F_OFD_SETLK(&lock(libc::F_WRLCK, pid))) != Err(nix::Error::EAGAIN)
+        fcntl(&self.0, FcntlArg::F_OFD_SETLK(&byte_lock(libc::F_WRLCK, pid)))
+            != Err(nix::Error::EAGAIN)
     }
 
     pub fn release(&self, pid: i32) {
         // Unlocking fails only for lack of memory, and the lock then ends with us.
-        let _ = fcntl(&self.0, FcntlArg::F_OFD_SETLK(&lock(libc::F_UNLCK, pid)));
+        let _ = fcntl(&self.0, FcntlArg::F_OFD_SETLK(&byte_lock(libc::F_UNLCK, pid)));
     }
 
     pub fn is_claimed_by_another(&self, pid: i32) -> bool {
-        let mut probe = lock(libc::F_WRLCK, pid);
+        let mut probe = byte_lock(libc::F_WRLCK, pid);
         fcntl(&self.0, FcntlArg::F_OFD_GETLK(&mut probe)).is_ok()
             && i32::from(probe.l_type) != libc::F_UNLCK
     }

@@ -1,7 +1,7 @@
 //! Errors that name the file or call behind them.
 
-use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::io;
+use std::path::PathBuf;
 
 use hugepaged_types::Failure;
 
@@ -58,11 +58,4 @@ impl From<Error> for Failure {
             error => Self::Other(error.to_string()),
         }
     }
-}
-
-/// Lossy, since process and file names in these files need not be UTF-8.
-pub(crate) fn read_text(path: impl AsRef<Path>) -> Result<String> {
-    let path = path.as_ref();
-    let bytes = fs::read(path).map_err(Error::file(path))?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

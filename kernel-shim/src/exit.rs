@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use procfs::FromRead;
 use procfs::process::{Stat, StatFlags};
 
-use crate::error::read_text;
+use crate::parse::read_text;
 use crate::{Error, Result, sys};
 
 /// A descriptor that becomes readable once every thread of the process has exited.
@@ -17,7 +17,7 @@ pub fn pidfd(pid: i32) -> Result<OwnedFd> {
 /// Whether no thread of the process will run its code again. Freeing a large address space takes
 /// long, and all that while the process is no zombie yet, and calls on it fail in many ways.
 pub fn is_exiting(pid: i32) -> bool {
-    let is_doomed = |stat: Stat| {
+    let is_dying = |stat: Stat| {
         let flags = StatFlags::PF_EXITING | StatFlags::PF_SIGNALED;
         // exit_group leaves SIGKILL pending for each other thread.
         stat.flags & flags.bits() != 0 || stat.signal & (1 << (libc::SIGKILL - 1)) != 0
@@ -27,7 +27,7 @@ pub fn is_exiting(pid: i32) -> bool {
         Err(error) => return has_gone(&error),
     };
     threads.flatten().all(|thread| match read_text(thread.path().join("stat")) {
-        Ok(text) => Stat::from_read(text.as_bytes()).is_ok_and(is_doomed),
+        Ok(text) => Stat::from_read(text.as_bytes()).is_ok_and(is_dying),
         Err(Error::File { cause, .. }) => has_gone(&cause),
         Err(_) => false,
     })

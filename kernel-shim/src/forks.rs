@@ -1,5 +1,5 @@
-//! The host's forks, from the kernel's process events connector (`linux/cn_proc.h`). They name the
-//! parent of a process even after that parent has exited, which `/proc` cannot.
+//! The host's forks, from the kernel's process events connector (`linux/cn_proc.h`). An event names
+//! the parent of a process even after that parent has exited, which `/proc` cannot.
 
 #![allow(unsafe_code)]
 
@@ -14,7 +14,7 @@ use crate::{Error, Result};
 
 /// The inode of the first PID namespace, whose numbers the events use.
 const PROC_PID_INIT_INO: u64 = 0xEFFF_FFFC;
-/// Room for some 20,000 forks between two reads. The kernel allocates only what is queued.
+/// The socket buffer holds some 20,000 forks between two reads. The kernel allocates only what is queued.
 const BUFFER_BYTES: usize = 8 << 20;
 
 /// `struct nlmsghdr`, then `struct cn_msg`.
@@ -52,7 +52,8 @@ pub struct Fork {
 pub struct Forks(OwnedFd);
 
 impl Forks {
-    /// Needs `CONFIG_PROC_EVENTS`, the host's PID and network namespaces, and before Linux 6.6 root.
+    /// Subscribing needs `CONFIG_PROC_EVENTS`, the host's PID and network namespaces, and before
+    /// Linux 6.6 root.
     pub fn subscribe() -> Result<Self> {
         let path = "/proc/self/ns/pid";
         if std::fs::metadata(path).map_err(Error::file(path))?.ino() != PROC_PID_INIT_INO {

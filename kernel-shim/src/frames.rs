@@ -41,7 +41,7 @@ impl Backend {
         Ok(match *request {
             FrameRequest::Count => FrameReply::Counted(Census {
                 gigabytes: self.gigabytes()?,
-                zones: host::read_nodes(Path::new("/"))?,
+                zones: host::read_node_ranges(Path::new("/"))?,
             }),
             FrameRequest::Evacuate(ref step) => FrameReply::Evacuated(reserve()?.evacuate(step)?),
             FrameRequest::Zero { gigabyte, blocks } => {

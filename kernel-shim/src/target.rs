@@ -11,10 +11,10 @@ use nix::errno::Errno;
 use procfs::FromRead;
 use procfs::process::{Stat, StatFlags};
 
-use crate::error::read_text;
-use crate::host::{Topology, field, numbers_in};
+use crate::host::Topology;
 use crate::layout::LayoutCache;
 use crate::pagemap::Pagemap;
+use crate::parse::{field, numbers_in, read_text};
 use crate::pmu::CounterCache;
 use crate::stock::NodeDebts;
 use crate::{Error, Result, affinity, sys};

@@ -5,17 +5,16 @@ use std::path::{Component, Path, PathBuf};
 use hugepaged_types::{Bytes, Share, Usage};
 use procfs::process::MountInfo;
 
-use super::{field, stall_share};
-use crate::error::read_text;
+use crate::parse::{field, psi_some_avg10, read_text};
 use crate::{Error, Result};
 
-/// v1 spells "no limit" as the largest count of pages.
+/// Cgroup v1 shows "no limit" as the largest count of pages.
 const V1_UNLIMITED: Bytes = Bytes(1 << 62);
 
 /// A process's place in the hierarchies, from `/proc/PID/cgroup`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Membership {
-    /// Where its service manager has put it.
+    /// The cgroup that the service manager has put the process in.
     pub path: String,
     memory: Option<(Version, String)>,
 }
@@ -45,10 +44,10 @@ impl Membership {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MemoryCgroup {
-    /// Its path in the hierarchy.
+    /// The cgroup's path in the hierarchy.
     pub name: PathBuf,
     version: Version,
-    /// `None` if no mount shows it.
+    /// `None` if no mount shows the cgroup.
     folder: Option<PathBuf>,
 }
 
@@ -83,11 +82,8 @@ impl MemoryHierarchy {
                 mounts.find_map(|(_, top, folder)| Some(folder.join(name.strip_prefix(top).ok()?)));
             // A cgroup outside our namespace is named from `..`.
             let is_outside = name.components().any(|part| part == Component::ParentDir);
-            MemoryCgroup {
-                name: name.into(),
-                version: *version,
-                folder: folder.filter(|_| !is_outside),
-            }
+            let folder = if is_outside { None } else { folder };
+            MemoryCgroup { name: name.into(), version: *version, folder }
         };
         let mut lineage = Path::new(name).ancestors().map(cgroup);
         let own = lineage.next();
@@ -96,11 +92,12 @@ impl MemoryHierarchy {
 }
 
 impl MemoryCgroup {
-    /// Only v2 has PSI.
+    /// The cgroup's memory PSI, which only v2 has.
     pub fn stalled(&self) -> Option<Share> {
-        stall_share(
-            &self.folder.as_ref().filter(|_| self.version == Version::V2)?.join("memory.pressure"),
-        )
+        match self.version {
+            Version::V1 => None,
+            Version::V2 => psi_some_avg10(&self.folder.as_ref()?.join("memory.pressure")),
+        }
     }
 
     fn file(&self, v1: &str, v2: &str) -> Option<String> {
@@ -108,7 +105,7 @@ impl MemoryCgroup {
             .ok()
     }
 
-    /// How often its own limit has made it reclaim.
+    /// How often the cgroup's own limit has made it reclaim.
     pub fn limit_hits(&self) -> Option<u64> {
         let text = self.file("memory.failcnt", "memory.events.local")?;
         match self.version {
@@ -117,7 +114,7 @@ impl MemoryCgroup {
         }
     }
 
-    /// True also where swap is not accounted.
+    /// Whether the cgroup has pages in swap. Also true where swap is not accounted.
     pub fn may_hold_swap(&self) -> bool {
         let swap =
             self.file("memory.stat", "memory.swap.current").and_then(|text| match self.version {
@@ -127,8 +124,8 @@ impl MemoryCgroup {
         swap != Some(0)
     }
 
-    /// Version 1 does not tell how much of its kernel memory is reclaimable. That is taken to be all
-    /// of it, up to the host's reclaimable slab.
+    /// Cgroup v1 does not tell how much of a cgroup's kernel memory is reclaimable, so all of it
+    /// counts as reclaimable, up to the host's reclaimable slab.
     pub fn usage(&self, hosts_reclaimable_slab: Bytes) -> Result<Usage> {
         let Some(folder) = &self.folder else {
             return Err(Error::Unsupported("no cgroup mount shows it".into()));
@@ -173,7 +170,7 @@ impl MemoryCgroup {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::fixture;
+    use crate::parse::fixture;
 
     const V2_MOUNT: (&str, &str) =
         ("proc/self/mountinfo", "30 1 0:26 / /cg rw - cgroup2 cgroup2 rw\n");

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use hugepaged_types::Cpu;
 
-use super::numbers_in;
-use crate::error::read_text;
+use crate::mutex::lock;
+use crate::parse::{numbers_in, read_text};
 
-/// By `isolcpus=`, by `nohz_full=`, and by cpuset partitions, which change at run time.
+/// The CPUs of `isolcpus=`, of `nohz_full=`, and of cpuset partitions, which change at run time.
 const LISTS: [&str; 3] = [
     "sys/devices/system/cpu/isolated",
     "sys/devices/system/cpu/nohz_full",
@@ -29,7 +29,7 @@ fn read(root: &Path) -> BTreeSet<Cpu> {
 
 impl IsolatedCpus {
     pub fn get(&self) -> BTreeSet<Cpu> {
-        let mut latest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut latest = lock(&self.0);
         latest.take_if(|(read_at, _)| read_at.elapsed() > MAX_AGE);
         latest.get_or_insert_with(|| (Instant::now(), read(Path::new("/")))).1.clone()
     }
@@ -38,7 +38,7 @@ impl IsolatedCpus {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::fixture;
+    use crate::parse::fixture;
 
     #[test]
     fn the_three_lists_are_joined() {

@@ -1,17 +1,16 @@
-//! How full the host is.
+//! The host's memory usage, PSI and reclaim counters.
 
 use std::path::Path;
 
 use hugepaged_types::{Bytes, Share, Usage};
 
-use super::{field, stall_share};
-use crate::error::read_text;
+use crate::parse::{field, psi_some_avg10, read_text};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HostMemory {
     pub usage: Usage,
-    /// This counts the stalls that a cgroup's own limit causes, too.
+    /// Memory PSI, which includes the stalls that a cgroup's own limit causes.
     pub stalled: Option<Share>,
     pub reclaimable_slab: Bytes,
     pub reclaim: ReclaimCounts,
@@ -20,9 +19,9 @@ pub struct HostMemory {
 /// Pages that reclaim has scanned since boot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ReclaimCounts {
-    /// Because the host was short, and not for a cgroup's limit.
+    /// Pages scanned by global reclaim, as opposed to reclaim for a cgroup's limit.
     pub global: u64,
-    /// Anonymous ones, for whatever reason. Zero without swap.
+    /// Anonymous pages scanned by any reclaim. Zero without swap.
     pub for_swap: u64,
 }
 
@@ -50,7 +49,7 @@ impl HostMemory {
         let has_swap = size("SwapTotal:").is_ok_and(|size| size > Bytes::ZERO);
         Ok(Self {
             usage: Usage::Limited { used, limit },
-            stalled: stall_share(&root.join("proc/pressure/memory")),
+            stalled: psi_some_avg10(&root.join("proc/pressure/memory")),
             reclaimable_slab: size("SReclaimable:").unwrap_or_default(),
             reclaim: ReclaimCounts {
                 global: scanned("pgscan_kswapd").saturating_add(scanned("pgscan_direct")),
@@ -63,7 +62,7 @@ impl HostMemory {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::fixture;
+    use crate::parse::fixture;
 
     #[test]
     fn cache_and_hugetlb_pools_are_not_in_use() {

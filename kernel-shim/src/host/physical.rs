@@ -3,17 +3,16 @@
 use std::ops::Range;
 use std::path::Path;
 
-use hugepaged_types::{self as abi, Block, Frame, Node};
+use hugepaged_types::{Block, Frame, Node, NodeRange, PAGES_PER_REGION};
 
-use super::field;
-use crate::error::read_text;
+use crate::parse::{field, read_text, text_field};
 use crate::{Error, Result};
 
 const ZONEINFO: &str = "proc/zoneinfo";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PhysicalLayout {
-    /// Leaves out the bits that memory encryption takes.
+    /// Physical address bits, less those that memory encryption takes.
     pub address_bits: u32,
     pub five_levels: bool,
     pub ram_top: Frame,
@@ -23,18 +22,13 @@ impl PhysicalLayout {
     pub fn read(root: &Path) -> Result<Self> {
         let path = root.join("proc/cpuinfo");
         let cpuinfo = read_text(&path)?;
-        let words = |key| {
-            let line = cpuinfo.lines().find(|line| line.starts_with(key));
-            line.and_then(|line| line.split_once(':'))
-                .map_or("", |(_, value)| value)
-                .split_whitespace()
-        };
+        let words = |key| text_field(&cpuinfo, key).split_whitespace();
         let address_bits = words("address sizes").next().and_then(|bits| bits.parse().ok());
         Ok(Self {
             address_bits: address_bits
                 .filter(|bits| (32..=52).contains(bits))
                 .ok_or_else(|| Error::format(path, "address sizes"))?,
-            // The kernel shows this flag only while it uses five levels.
+            // The kernel shows `la57` only while it uses five-level paging.
             five_levels: words("flags").any(|flag| flag == "la57"),
             ram_top: Self::read_ram_top(root)?,
         })
@@ -46,30 +40,33 @@ impl PhysicalLayout {
     }
 }
 
-pub(crate) struct NodeRange {
+pub(crate) struct Zone {
     pub node: Node,
     pub frames: Range<Frame>,
 }
 
-pub(crate) fn read_zones(root: &Path) -> Result<Vec<NodeRange>> {
-    let zone = |text: &str| {
-        let start = field(text, "start_pfn:")?;
-        Some(NodeRange {
-            node: Node(text.split_once(',')?.0.parse().ok()?),
-            frames: Frame(start)..Frame(start + field(text, "spanned")?),
-        })
-    };
-    Ok(read_text(root.join(ZONEINFO))?.split("Node ").filter_map(zone).collect())
+/// Each zone's node, and its section of `/proc/zoneinfo`.
+pub(super) fn read_zoneinfo(root: &Path) -> Result<Vec<(Node, String)>> {
+    let section = |text: &str| Some((Node(text.split_once(',')?.0.parse().ok()?), text.to_owned()));
+    Ok(read_text(root.join(ZONEINFO))?.split("Node ").filter_map(section).collect())
 }
 
-/// The whole blocks of each node, with its neighbouring zones joined.
-pub(crate) fn read_nodes(root: &Path) -> Result<Vec<abi::NodeRange>> {
+pub(crate) fn read_zones(root: &Path) -> Result<Vec<Zone>> {
+    let zone = |(node, text): (Node, String)| {
+        let start = field(&text, "start_pfn:")?;
+        Some(Zone { node, frames: Frame(start)..Frame(start + field(&text, "spanned")?) })
+    };
+    Ok(read_zoneinfo(root)?.into_iter().filter_map(zone).collect())
+}
+
+/// The whole blocks of each node, with its adjacent zones joined.
+pub(crate) fn read_node_ranges(root: &Path) -> Result<Vec<NodeRange>> {
     let zones = read_zones(root)?;
     let joined = zones.chunk_by(|a, b| a.node == b.node && a.frames.end == b.frames.start);
-    let whole_blocks = |zones: &[NodeRange]| {
+    let whole_blocks = |zones: &[Zone]| {
         let (first, last) = (&zones[0], &zones[zones.len() - 1]);
-        let start = Block(first.frames.start.0.div_ceil(abi::PAGES_PER_REGION.into()));
-        abi::NodeRange { node: first.node, blocks: start..Block::containing(last.frames.end) }
+        let start = Block(first.frames.start.0.div_ceil(PAGES_PER_REGION.into()));
+        NodeRange { node: first.node, blocks: start..Block::containing(last.frames.end) }
     };
     Ok(joined.map(whole_blocks).collect())
 }
@@ -77,7 +74,7 @@ pub(crate) fn read_nodes(root: &Path) -> Result<Vec<abi::NodeRange>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::fixture;
+    use crate::parse::fixture;
 
     #[test]
     fn an_encrypting_five_level_machine_with_an_empty_zone() {

@@ -4,13 +4,13 @@ use std::path::Path;
 
 use hugepaged_types::{Block, Bytes, GuestBlock};
 
-use crate::error::read_text;
+use crate::parse::read_text;
 use crate::{Error, Result};
 
 /// QEMU ends the RAM below 4 GiB on such a boundary. The firmware keeps a little of its top.
 const LOW_ALIGNMENT: Bytes = Bytes::mib(256);
 
-/// The addresses below 4 GiB that are left to devices, in blocks.
+/// The guest's PCI hole below 4 GiB, in blocks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RamMap {
     hole: std::ops::Range<u64>,
@@ -30,7 +30,7 @@ impl RamMap {
         };
         let (low, high): (Vec<_>, Vec<_>) =
             iomem.lines().filter_map(range).partition(|(start, _)| *start < Bytes::gib(4));
-        // Without the right to see them, all addresses read as zero.
+        // Without CAP_SYS_ADMIN, all addresses in `/proc/iomem` read as zero.
         let top = low.iter().map(|(_, last)| *last).max().filter(|last| *last > Bytes::ZERO)?;
         let top = Bytes(top.0.checked_next_multiple_of(LOW_ALIGNMENT.0)?);
         let resumes = high.iter().map(|(start, _)| *start).min().unwrap_or(top);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use hugepaged_types::Bytes;
 
-use crate::error::read_text;
+use crate::parse::read_text;
 use crate::{Error, Result};
 
 const FOLDER: &str = "sys/kernel/mm/transparent_hugepage";
@@ -65,7 +65,7 @@ pub fn require_supported(root: &Path, architecture: &str) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::fixture;
+    use crate::parse::fixture;
 
     #[test]
     fn the_switch_for_2_mib_pages_overrides_the_global_one() {

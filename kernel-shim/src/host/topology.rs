@@ -6,32 +6,22 @@ use std::path::Path;
 use hugepaged_types::{Cpu, MAX_CPUS, Node};
 
 use crate::Result;
-use crate::error::read_text;
+use crate::parse::{numbers_in, read_text};
 
-/// The default is a host with one node.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Topology {
     nodes: Vec<Node>,
     node_of_cpu: BTreeMap<Cpu, Node>,
 }
 
-/// Takes the kernel's lists, such as `0-3,8`.
-pub(crate) fn numbers_in(list: &str) -> impl Iterator<Item = u16> {
-    let range = |part: &str| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(first.parse().ok()?..=last.parse::<u16>().ok()?)
-    };
-    list.trim().split(',').filter_map(range).flatten()
-}
-
-/// Those that can be in a group.
+/// The online CPUs below `MAX_CPUS`, which are the ones that a replica group can hold.
 pub(crate) fn online_cpus(root: &Path) -> Result<Vec<Cpu>> {
     let list = read_text(root.join("sys/devices/system/cpu/online"))?;
     Ok(numbers_in(&list).filter(|&cpu| usize::from(cpu) < MAX_CPUS).map(Cpu).collect())
 }
 
 impl Topology {
-    /// A kernel without NUMA has none of the files.
+    /// A kernel without NUMA has none of the sysfs files, and reads as a host with one node.
     pub fn read(root: &Path) -> Self {
         let list = |name: &str| {
             read_text(root.join("sys/devices/system/node").join(name)).unwrap_or_default()
@@ -65,7 +55,7 @@ impl Topology {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::fixture;
+    use crate::parse::fixture;
 
     #[test]
     fn nodes_may_be_numbered_with_gaps_and_have_no_cpu() {

@@ -36,8 +36,8 @@ impl Account {
         Ok(Some(Self { uid, gid, groups, user }))
     }
 
-    /// Gives up root for good.
-    pub(super) fn assume(&self) -> nix::Result<()> {
+    /// Switches to this account, and gives up root for good.
+    pub(super) fn drop_privileges(&self) -> nix::Result<()> {
         unistd::setgroups(&self.groups)?;
         unistd::setgid(self.gid)?;
         unistd::setuid(self.uid)

@@ -18,15 +18,15 @@ use super::task_limit;
 pub enum Side {
     /// The process that called [`detach`].
     Launcher(UnixStream),
-    /// In a session of its own, so that no signal to the caller's group or terminal reaches it.
-    /// Of the caller's descriptors it has only stderr.
+    /// The daemon, in a session of its own, so that no signal to the caller's group or terminal
+    /// reaches it. Of the caller's descriptors it has only stderr.
     Daemon(UnixStream),
 }
 
-/// To be called with one thread, and no descriptor open but inherited ones. `daemon_tasks` is how
-/// many threads the daemon will have.
+/// Forks the daemon. The caller must have one thread, and no descriptor open but inherited ones.
+/// `daemon_tasks` is how many threads the daemon will have.
 ///
-/// Fails with `EAGAIN` if a limit on tasks has no room for those and the command's.
+/// Fails with `EAGAIN` if a limit on tasks has no room for the daemon's and the command's.
 pub fn detach(daemon_tasks: u64) -> io::Result<Side> {
     let (launcher_end, daemon_end) = UnixStream::pair()?;
     // A subreaper would adopt the orphaned daemon, and PID 1 cannot help doing so.
@@ -78,13 +78,13 @@ fn await_daemon(intermediate: Pid, channel: &UnixStream, is_init: bool) -> nix::
 /// process remains as the daemon's parent.
 fn fork_daemon(channel: UnixStream, daemon_tasks: u64, stays: bool) -> UnixStream {
     let forked = leave_caller(channel.as_raw_fd())
-        .and_then(|()| task_limit::make_room(daemon_tasks))
+        .and_then(|()| task_limit::reserve_tasks(daemon_tasks))
         // SAFETY: there is one thread, so the child finds no lock held.
         .and_then(|()| unsafe { unistd::fork() });
     let status = match forked {
-        // Sent by the daemon, so that it comes before whatever else the daemon sends.
+        // The daemon sends the zero byte itself, so that it comes before its other messages.
         Ok(ForkResult::Child) => {
-            task_limit::lift_own();
+            task_limit::raise_nproc_limit();
             let _ = unistd::write(&channel, &[0]);
             return channel;
         }

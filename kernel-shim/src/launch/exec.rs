@@ -13,12 +13,12 @@ use std::{io, mem, ptr};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::{SigHandler, Signal, signal};
 
-use super::Account;
+use super::account::Account;
 
 /// The state that the caller handed us.
 #[derive(Clone, Copy, Default)]
 struct Inherited {
-    /// By descriptor number.
+    /// Whether stdin, stdout and stderr were closed.
     is_closed: [bool; 3],
     ignores_sigpipe: bool,
 }
@@ -44,7 +44,7 @@ extern "C" fn save_inherited() {
     });
 }
 
-/// Returns only on failure.
+/// Executes the program, as `account` if one is given. Returns only on failure.
 pub fn exec(program: &OsStr, arguments: &[OsString], account: Option<Account>) -> io::Error {
     let inherited = INHERITED.get().copied().unwrap_or_default();
     let mut command = Command::new(program);
@@ -52,7 +52,7 @@ pub fn exec(program: &OsStr, arguments: &[OsString], account: Option<Account>) -
     if let Some(user) = account.as_ref().and_then(|account| account.user.as_ref()) {
         command.env("USER", &user.name).env("LOGNAME", &user.name).env("HOME", &user.dir);
     }
-    // This runs after `Command` has reset SIGPIPE to its default.
+    // `restore` runs after `Command` has reset SIGPIPE to its default.
     let restore = move || {
         let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
         let streams = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()];
@@ -66,7 +66,7 @@ pub fn exec(program: &OsStr, arguments: &[OsString], account: Option<Account>) -
             unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) }?;
         }
         if let Some(account) = &account {
-            account.assume()?;
+            account.drop_privileges()?;
         }
         Ok(())
     };

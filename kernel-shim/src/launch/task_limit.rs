@@ -11,19 +11,19 @@ use procfs::process::Process;
 
 /// The daemon leaves a cgroup that has room for fewer tasks, if it may. systemd gives every unit a
 /// wider limit by default, and there the daemon stays, to be accounted and stopped with the unit.
-const TIGHT: u64 = 1024;
+const MIN_FREE_PIDS: u64 = 1024;
 /// The daemon shares a limit only if the command can still start this many tasks.
 const LEFT_FOR_COMMAND: u64 = 32;
 
-/// To be called before the daemon is forked. Either this or that fork fails with `EAGAIN` if the
-/// daemon would crowd the command.
-pub(super) fn make_room(daemon_tasks: u64) -> nix::Result<()> {
+/// Runs before the daemon is forked. Either this call or that fork fails with `EAGAIN` if the
+/// daemon would leave the command too few tasks.
+pub(super) fn reserve_tasks(daemon_tasks: u64) -> nix::Result<()> {
     let needed = daemon_tasks + LEFT_FOR_COMMAND;
     let lineage = pids_cgroups().unwrap_or_default();
-    if let Some(outermost) = lineage.iter().rposition(|cgroup| room_in(cgroup) < TIGHT) {
-        // In version 2, a cgroup that hands controllers to its children takes no process.
+    if let Some(outermost) = lineage.iter().rposition(|cgroup| free_pids(cgroup) < MIN_FREE_PIDS) {
+        // In cgroup v2, a cgroup that hands controllers to its children takes no process.
         let has_left = lineage[outermost + 1..].iter().any(|cgroup| enter(cgroup).is_ok());
-        if !has_left && lineage.iter().any(|cgroup| room_in(cgroup) < needed) {
+        if !has_left && lineage.iter().any(|cgroup| free_pids(cgroup) < needed) {
             return Err(Errno::EAGAIN);
         }
     }
@@ -37,7 +37,7 @@ pub(super) fn make_room(daemon_tasks: u64) -> nix::Result<()> {
 }
 
 /// Undoes the lowering of `RLIMIT_NPROC`, in the daemon.
-pub(super) fn lift_own() {
+pub(super) fn raise_nproc_limit() {
     let _ = getrlimit(Resource::RLIMIT_NPROC)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NPROC, hard, hard));
 }
@@ -60,7 +60,7 @@ fn pids_cgroups() -> Option<Vec<PathBuf>> {
 }
 
 /// How many more tasks the cgroup's own limit allows.
-fn room_in(cgroup: &Path) -> u64 {
+fn free_pids(cgroup: &Path) -> u64 {
     let number = |file| fs::read_to_string(cgroup.join(file)).ok()?.trim().parse::<u64>().ok();
     match (number("pids.max"), number("pids.current")) {
         (Some(max), Some(current)) => max.saturating_sub(current),

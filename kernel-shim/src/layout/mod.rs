@@ -2,11 +2,12 @@
 
 pub(crate) mod smaps;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use hugepaged_types::{Bytes, Region, Span, VirtAddr, VmaExclusion};
 
+use crate::mutex::lock;
 use crate::pagemap::Entry;
 use crate::{Result, Target, sys};
 
@@ -185,7 +186,7 @@ impl LayoutCache {
         max_age: Duration,
         read: impl FnOnce() -> Result<Mappings>,
     ) -> Result<Arc<Layout>> {
-        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut latest = lock(&self.latest);
         if let Some((_, layout)) =
             latest.as_ref().filter(|(read_at, _)| read_at.elapsed() < max_age)
         {

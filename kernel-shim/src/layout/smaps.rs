@@ -4,14 +4,15 @@
 //! shows that a large mapping has changed, and otherwise as seldom as its cost demands.
 
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use hugepaged_types::{Region, Span, VirtAddr};
 
 use super::{Mapping, Mappings, vm};
-use crate::error::read_text;
-use crate::host::{ThpMode, field};
+use crate::host::ThpMode;
+use crate::mutex::lock;
+use crate::parse::{field, read_text};
 use crate::{Result, Target};
 
 /// Flags can change with no trace in `maps`. They are read again after this long, or after so many
@@ -34,12 +35,12 @@ struct Reading {
 
 impl Cache {
     pub fn begin_request(&self) {
-        let mut latest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut latest = lock(&self.0);
         latest.iter_mut().for_each(|reading| reading.is_of_this_request = false);
     }
 
     pub fn forget(&self) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *lock(&self.0) = None;
     }
 }
 
@@ -57,7 +58,7 @@ pub(crate) fn has_lazy_free_now(target: &Target, region: Region) -> Result<bool>
 fn read_unless(target: &Target, is_recent: impl Fn(&Reading) -> bool) -> Result<Mappings> {
     let Mappings { anonymous: mut large, vcpus, .. } = parse(&read_text(target.path("maps"))?);
     large.retain(|mapping| Span::within(mapping.start, mapping.end).is_some());
-    let mut cache = target.layout.smaps.0.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut cache = lock(&target.layout.smaps.0);
     if let Some(last) = cache.as_ref()
         && (&last.large, last.mappings.vcpus) == (&large, vcpus)
         && is_recent(last)

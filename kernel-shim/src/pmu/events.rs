@@ -4,18 +4,18 @@ use std::path::Path;
 
 use hugepaged_types::{PerfEvent, WalkEvents, WalkUnit};
 
-use crate::error::read_text;
+use crate::parse::{read_text, text_field};
 use crate::{Error, Result};
 
-/// In the layout of x86's event-select registers.
+/// A raw event, in the layout of x86's event-select registers.
 const fn event(code: u64, unit_mask: u64, counter_mask: u64) -> PerfEvent {
     PerfEvent::raw(code | unit_mask << 8 | counter_mask << 24)
 }
 
 /// `DTLB_LOAD_MISSES.WALK_DURATION`, and the same for stores.
 const HASWELL: &[PerfEvent] = &[event(0x08, 0x10, 0), event(0x49, 0x10, 0)];
-/// `DTLB_LOAD_MISSES.WALK_ACTIVE`, and the same for stores. There are several walkers from here on,
-/// and the counter mask makes it cycles in which at least one is busy.
+/// `DTLB_LOAD_MISSES.WALK_ACTIVE`, and the same for stores. Skylake and later have several page
+/// walkers, and the counter mask selects the cycles in which at least one is busy.
 const SKYLAKE: &[PerfEvent] = &[event(0x08, 0x10, 1), event(0x49, 0x10, 1)];
 const SAPPHIRE_RAPIDS: &[PerfEvent] = &[event(0x12, 0x10, 1), event(0x13, 0x10, 1)];
 /// `ls_l1_d_tlb_miss`, for the reloads of every page size that also miss the L2 TLB.
@@ -42,12 +42,9 @@ pub(super) fn for_model(vendor: &str, family: u32, model: u32) -> Option<WalkEve
 
 pub(super) fn for_this_cpu(root: &Path) -> Result<WalkEvents> {
     let cpuinfo = read_text(root.join("proc/cpuinfo"))?;
-    let value = |key: &str| {
-        let mut pairs = cpuinfo.lines().filter_map(|line| line.split_once(':'));
-        pairs.find(|(name, _)| name.trim() == key).map_or("", |(_, value)| value.trim())
-    };
-    let (vendor, [family, model]) =
-        (value("vendor_id"), ["cpu family", "model"].map(|key| value(key).parse().unwrap_or(0)));
+    let vendor = text_field(&cpuinfo, "vendor_id");
+    let family = text_field(&cpuinfo, "cpu family").parse().unwrap_or(0);
+    let model = text_field(&cpuinfo, "model").parse().unwrap_or(0);
     for_model(vendor, family, model).ok_or_else(|| {
         Error::Unsupported(format!("no walk events are known for {vendor} family {family} model {model}; [overhead] can name them"))
     })
@@ -60,7 +57,7 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
-    use crate::host::fixture;
+    use crate::parse::fixture;
 
     #[test]
     fn the_model_is_not_confused_with_the_model_name() {

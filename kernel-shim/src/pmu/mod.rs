@@ -7,13 +7,14 @@ mod events;
 
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{io, iter, thread};
 
 use hugepaged_types::{Measurement, PAGES_PER_REGION, PerfEvent, WalkEvents, WalkUnit};
 use perf_event::{Builder, CountAndTime, Counter};
 
+use crate::mutex::lock;
 use crate::scratch::Scratch;
 use crate::{Error, Result, Target};
 
@@ -82,7 +83,7 @@ pub(crate) struct CounterCache(Mutex<Option<Counters>>);
 impl CounterCache {
     /// Gives the hardware's counters back to others.
     pub fn close(&self) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *lock(&self.0) = None;
     }
 }
 
@@ -138,7 +139,7 @@ impl Pmu {
 
     /// `None` if this process cannot be counted just now.
     pub fn measure(&self, target: &Target) -> Option<Measurement> {
-        let mut cache = target.counters.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cache = lock(&target.counters.0);
         if cache.is_none() {
             *cache = Some(self.open(target, 0)?);
             thread::sleep(FIRST_INTERVAL);

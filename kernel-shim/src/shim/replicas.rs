@@ -100,7 +100,7 @@ mod tests {
     use hugepaged_types::Node;
 
     use super::*;
-    use crate::host::fixture;
+    use crate::parse::fixture;
 
     #[test]
     fn each_cpu_gets_the_replica_of_its_node_or_group_and_the_rest_get_none() {

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
@@ -12,6 +12,7 @@ use libbpf_rs::btf::{Btf, types};
 use libbpf_rs::{ErrorKind, MapCore, MapFlags, MapHandle, ObjectBuilder};
 
 use crate::host::PhysicalLayout;
+use crate::mutex::lock;
 use crate::scratch::Scratch;
 use crate::{Error, Result, Target, sys};
 
@@ -182,7 +183,7 @@ impl Reader {
             request.nr_spans += 1;
             end = span.end;
         }
-        let mut walker = self.walker.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut walker = lock(&self.walker);
         walker.submit(request)?;
         let mut reports: Vec<RegionReport> =
             run(&self.scan, target, |report: &RegionReport| report.flags == REPORT_RESUME)?;

@@ -80,7 +80,7 @@ mod tests {
     use hugepaged_types::Node;
 
     use super::*;
-    use crate::host::fixture;
+    use crate::parse::fixture;
 
     #[test]
     fn frames_are_told_apart_and_tails_follow_their_heads() {

@@ -4,10 +4,10 @@ use hugepaged_types::{Bytes, PAGES_PER_REGION, PromotionRequest, Refusal, Region
 use nix::errno::Errno;
 
 use super::{spread, zeroes};
-use crate::error::read_text;
 use crate::frame_flags::FrameFlags;
 use crate::nodes::PagesByNode;
 use crate::paging::Paging;
+use crate::parse::read_text;
 use crate::scratch::Scratch;
 use crate::sys::{self, Advice};
 use crate::{Error, Result, Target};

@@ -4,10 +4,11 @@
 //! huge page of a mixed region is moved to the node that collapses have deprived most.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use hugepaged_types::{Node, PAGES_PER_REGION, Refusal, Region};
 
+use crate::mutex::lock;
 use crate::nodes::PagesByNode;
 use crate::{Target, sys};
 
@@ -56,7 +57,7 @@ pub(super) fn keeping_spread<E>(
     pages: &PagesByNode,
     collapse: impl FnOnce() -> Result<Result<(), Refusal>, E>,
 ) -> Result<Result<(), Refusal>, E> {
-    let mut debts = target.node_debts.0.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut debts = lock(&target.node_debts.0);
     let Some((wanted, debt)) = debts.most_owed(pages).filter(|_| is_spread(pages)) else {
         return collapse();
     };

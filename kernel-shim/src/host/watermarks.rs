@@ -1,22 +1,22 @@
-//! Which NUMA nodes could give a huge page only by evicting something.
+//! Which NUMA nodes could allocate a huge page only by reclaiming.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use hugepaged_types::{Bytes, Node, NodeSet};
 
-use super::field;
+use super::physical::read_zoneinfo;
 use crate::Result;
-use crate::error::read_text;
+use crate::parse::{field, text_field};
 
-/// Above the watermark that wakes kswapd: room for a huge page, and for compaction to make one.
+/// Free memory needed above the low watermark, for a huge page and for compaction to make one.
 const MARGIN: Bytes = Bytes::mib(8);
 
-/// In pages.
+/// A node's memory, in pages.
 #[derive(Default)]
-struct Room {
+struct NodeMemory {
     managed: u64,
-    /// Free, less the kernel's reserves.
+    /// Free pages above the low watermark and the lowmem reserve.
     spare: u64,
     file_cache: u64,
 }
@@ -24,31 +24,29 @@ struct Room {
 /// A node without free memory is full if it has little cache to give up, or if the host as a whole
 /// is not short. Where cache fills every node, any allocation evicts some, and ours may too.
 pub(crate) fn full_nodes(root: &Path) -> Result<NodeSet> {
-    let mut nodes = BTreeMap::<Node, Room>::new();
-    for zone in read_text(root.join("proc/zoneinfo"))?.split("Node ") {
-        let Some(node) = zone.split_once(',').and_then(|(node, _)| node.parse().ok()) else {
-            continue;
-        };
-        let pages = |key| field(zone, key).unwrap_or(0);
-        let protection = zone.lines().find_map(|line| line.trim().strip_prefix("protection:"));
+    let mut nodes = BTreeMap::<Node, NodeMemory>::new();
+    for (node, zone) in read_zoneinfo(root)? {
+        let pages = |key| field(&zone, key).unwrap_or(0);
         let protected =
-            protection.unwrap_or("").split([' ', '(', ',', ')']).flat_map(str::parse).max();
-        let room = nodes.entry(Node(node)).or_default();
-        room.managed += pages("managed");
-        room.spare += pages("nr_free_pages").saturating_sub(pages("low") + protected.unwrap_or(0));
-        room.file_cache += pages("nr_active_file") + pages("nr_inactive_file");
+            text_field(&zone, "protection").split([' ', '(', ',', ')']).flat_map(str::parse).max();
+        let memory = nodes.entry(node).or_default();
+        memory.managed += pages("managed");
+        memory.spare +=
+            pages("nr_free_pages").saturating_sub(pages("low") + protected.unwrap_or(0));
+        memory.file_cache += pages("nr_active_file") + pages("nr_inactive_file");
     }
-    let host_has_plenty = nodes.values().any(|room| room.spare > room.managed / 4);
-    let is_full = |room: &Room| {
-        room.spare < MARGIN.whole_pages() && (host_has_plenty || room.file_cache < room.managed / 8)
+    let host_has_plenty = nodes.values().any(|memory| memory.spare > memory.managed / 4);
+    let is_full = |memory: &NodeMemory| {
+        memory.spare < MARGIN.whole_pages()
+            && (host_has_plenty || memory.file_cache < memory.managed / 8)
     };
-    Ok(nodes.iter().filter(|(_, room)| is_full(room)).map(|(&node, _)| node).collect())
+    Ok(nodes.iter().filter(|(_, memory)| is_full(memory)).map(|(&node, _)| node).collect())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::fixture;
+    use crate::parse::fixture;
 
     /// Each node has 100,000 pages, of which so many are free and so many are cache.
     fn full_among(nodes: [(u64, u64); 2]) -> Vec<u16> {
