@@ -40,7 +40,7 @@ struct mm_struct___bitmap {
 	} flags;
 } __relocated;
 
-/* It came with PR_THP_DISABLE_EXCEPT_ADVISED, whose bit meant something else before. */
+/* This enum came with PR_THP_DISABLE_EXCEPT_ADVISED, whose bit had another meaning before. */
 enum tva_type {
 	TVA_FORCED_COLLAPSE,
 };

@@ -4,7 +4,7 @@
  *
  * A table can be freed while it is read, so the counts are hints. Nothing is
  * written, and no entry or kernel address is reported. The structures that
- * cross to user space are mirrored in src/stock/bpf.rs.
+ * cross to user space are mirrored in src/access/bpf_reader.rs.
  */
 #include "kernel_types.h"
 #include <bpf/bpf_core_read.h>
@@ -64,7 +64,7 @@ struct region_report {
 	__u16 swapped;
 	/* Neighbouring pages of which exactly one was accessed. */
 	__u16 edges;
-	/* Resident and not dirty, as MADV_FREE leaves a page; and the index of one such. */
+	/* Pages resident and not dirty, as MADV_FREE leaves them; and the index of one. */
 	__u16 clean;
 	__u16 clean_index;
 };
@@ -74,12 +74,12 @@ struct mapping_report {
 	__u64 end;
 	__u64 vm_flags;
 	__u32 anonymous;
-	/* These two describe the whole address space. */
+	/* The last two fields describe the whole address space. */
 	__u16 has_notifiers;
 	__u16 only_advised;
 };
 
-/* In a map rather than on the stack, where the verifier would track it. */
+/* A walk's state is in a map, as the verifier would track it on the stack. */
 struct walk {
 	__u64 direct_map;
 	__u64 root;
@@ -163,7 +163,7 @@ static __always_inline void descend(struct cursor *c, __u64 addr, __u32 last_shi
 	}
 }
 
-/* Free of branches, so that the verifier has one path to follow. */
+/* Count the PTEs without branches, so that the verifier has one path to follow. */
 static __always_inline void count_table(struct walk *walk, struct region_report *report)
 {
 	__u64 resident = 0, accessed = 0, read_only = 0, swapped = 0, edges = 0;
@@ -304,7 +304,7 @@ int calibrate(struct bpf_iter__task *ctx)
 	return 0;
 }
 
-/* No file in /proc shows this mode, and MADV_COLLAPSE overrides it. */
+/* /proc does not show PR_THP_DISABLE_EXCEPT_ADVISED, and MADV_COLLAPSE overrides it. */
 static __always_inline int allows_only_advised(struct mm_struct *mm)
 {
 	struct mm_struct___bitmap *with_bitmap = (void *)mm;

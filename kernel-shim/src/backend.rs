@@ -1,139 +1,129 @@
-//! Carries out requests through whichever mechanisms this kernel offers.
+//! Hands each request to the feature that carries it out.
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
+use hugepaged_mmshim::abi;
 use hugepaged_types::{
-    Access, CounterChoice, Footprint, Options, Region, RegionSample, Reply, Request, SamplerChoice,
-    ScanResult, Span, ThpOverride, VmaExclusion, WalkUnit,
+    Census, FrameReply, FrameRequest, Gigabyte, Options, Reply, Request, WalkUnit,
 };
 
-use crate::frames::{Frames, Reserving};
-use crate::guests::{Guests, Scrubbing, TablePool};
-use crate::host::{IsolatedCpus, Topology};
-use crate::layout::Layout;
-use crate::locate::{Locating, Moving};
-use crate::paging::{Governing, Paging, Placing};
-use crate::pmu::Pmu;
-use crate::rehome::rehome;
-use crate::replicas::Replicating;
-use crate::sampling::{Detail, Sampling, Scan};
-use crate::tables::Tables;
-use crate::{Error, Result, Target, shim, stock};
-
-/// How old a layout may be when it is acted on. The kernel checks the mapping again anyway.
-pub(crate) const LAYOUT_MAX_AGE: Duration = Duration::from_secs(1);
-
-/// The result of one probe.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Capability {
-    pub name: &'static str,
-    /// Why it is unavailable, if it is.
-    pub missing: Option<String>,
-}
-
-impl Capability {
-    pub(crate) fn probed<T>(name: &'static str, result: &Result<T>) -> Self {
-        Self { name, missing: result.as_ref().err().map(Error::to_string) }
-    }
-}
-
-/// Stops a batch between two items.
-#[derive(Clone, Debug, Default)]
-pub struct Cancel(Arc<AtomicBool>);
-
-impl Cancel {
-    pub fn cancel(&self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-
-    pub(crate) fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
-    }
-}
-
-pub(crate) fn needs_shim() -> Error {
-    Error::Unsupported("this needs the patched kernel".into())
-}
+use crate::Result;
+use crate::access::sampler::Detail;
+use crate::access::scanner::Scanner;
+use crate::batch::Cancel;
+use crate::host::{self, Topology};
+use crate::numa::page_tables::PageTables;
+use crate::numa::replicas::Replicator;
+use crate::numa::table_pool::TablePool;
+use crate::numa::{cache_latency, migrate};
+use crate::overhead::meter::OverheadMeter;
+use crate::physical::census::FrameCensus;
+use crate::physical::locate::Locator;
+use crate::physical::moves::PageMover;
+use crate::physical::placement::Placer;
+use crate::physical::reserve::Reserve;
+use crate::probe::{Capability, Mechanisms, Probes};
+use crate::process::footprint::FootprintReader;
+use crate::target::Target;
+use crate::thp::actions::Thp;
+use crate::thp::overrides::ThpOverrider;
+use crate::thp::partially_mapped;
+use crate::virt::ept::Ept;
+use crate::virt::free_pages::FreePageZeroer;
+use crate::virt::vcpus;
 
 pub struct Backend {
-    pub(crate) name: &'static str,
-    pub(crate) sampling: Box<dyn Sampling>,
-    pub(crate) paging: Option<Box<dyn Paging>>,
-    pub(crate) frames: Box<dyn Frames>,
-    pub(crate) reserving: Option<Box<dyn Reserving>>,
-    pub(crate) placing: Option<Box<dyn Placing>>,
-    pub(crate) locating: Box<dyn Locating>,
-    pub(crate) moving: Option<Box<dyn Moving>>,
-    pub(crate) tables: Option<Box<dyn Tables>>,
-    pub(crate) replicating: Option<Box<dyn Replicating>>,
-    pub(crate) guests: Option<Box<dyn Guests>>,
-    pub(crate) table_pool: Option<Box<dyn TablePool>>,
-    pub(crate) scrubbing: Option<Box<dyn Scrubbing>>,
-    pub(crate) topology: Topology,
-    pub(crate) isolated: IsolatedCpus,
-    /// `process_madvise` finds an address space only through its main thread.
-    pub(crate) needs_main_thread: bool,
-    pub(crate) has_gigantic_pages: bool,
-    pub(crate) governing: Option<Box<dyn Governing>>,
-    pub(crate) splitting_frees: bool,
-    pub(crate) pmu: Option<Pmu>,
-    pub(crate) capabilities: Vec<Capability>,
+    name: &'static str,
+    capabilities: Vec<Capability>,
+    splitting_frees: bool,
+    has_gigantic_pages: bool,
+    topology: Topology,
+    scanner: Arc<Scanner>,
+    overhead: OverheadMeter,
+    thp: Thp,
+    overrider: ThpOverrider,
+    census: FrameCensus,
+    reserve: Reserve,
+    placer: Placer,
+    locator: Locator,
+    mover: PageMover,
+    page_tables: PageTables,
+    table_pool: TablePool,
+    replicator: Replicator,
+    ept: Ept,
+    zeroer: FreePageZeroer,
 }
 
 impl Backend {
     /// Tries each mechanism on our own memory.
     pub fn probe(options: &Options) -> Result<Self> {
-        let mut backend = match (options.sampler == SamplerChoice::Auto).then(shim::probe).flatten()
-        {
-            Some(Ok(backend)) => backend,
-            unusable => {
-                let mut backend = stock::probe(options.sampler)?;
-                backend
-                    .capabilities
-                    .extend(unusable.iter().map(|shim| Capability::probed("shim", shim)));
-                backend
-            }
-        };
-        let pmu = match &options.counters {
-            CounterChoice::Auto => Some(Pmu::probe(None)),
-            CounterChoice::Events(events) => Some(Pmu::probe(Some(events.clone()))),
-            CounterChoice::Off => None,
-        };
-        backend.capabilities.extend(pmu.iter().map(|pmu| Capability::probed("pmu", pmu)));
-        backend.topology = Topology::read(Path::new("/"));
-        backend.pmu = pmu.and_then(Result::ok);
-        Ok(backend)
+        let mut probes = Probes::default();
+        let Mechanisms { shim, sampler, thp, splitting_frees } =
+            probes.mechanisms(options.sampler)?;
+        let pmu = probes.pmu(&options.counters);
+        let topology = Topology::read(Path::new("/"));
+        let footprints = FootprintReader::new(topology.clone(), !shim.is_present());
+        let scanner = Arc::new(Scanner { sampler, footprints });
+        let reserve = shim.with(abi::CAP_RESERVE);
+        let moves = shim.with(abi::CAP_MOVE);
+        Ok(Self {
+            name: if shim.is_present() { "shim" } else { "stock" },
+            capabilities: probes.0,
+            splitting_frees,
+            has_gigantic_pages: reserve.with(abi::CAP_GIGANTIC).is_present(),
+            overhead: OverheadMeter { pmu, scanner: scanner.clone() },
+            thp: Thp {
+                mechanism: thp,
+                scanner: scanner.clone(),
+                is_numa: topology.has_several_nodes(),
+            },
+            overrider: ThpOverrider { shim: shim.with(abi::CAP_GOVERN) },
+            placer: Placer { shim: reserve.clone(), scanner: scanner.clone() },
+            reserve: Reserve { shim: reserve },
+            locator: Locator { shim: moves.clone(), scanner: scanner.clone() },
+            mover: PageMover { shim: moves },
+            page_tables: PageTables {
+                shim: shim.with(abi::CAP_TABLES),
+                topology: topology.clone(),
+            },
+            table_pool: TablePool { shim: shim.with(abi::CAP_TABLE_POOL) },
+            replicator: Replicator {
+                shim: shim.with(abi::CAP_REPLICATE),
+                topology: topology.clone(),
+            },
+            ept: Ept { shim: shim.with(abi::CAP_GUESTS) },
+            zeroer: FreePageZeroer { shim: shim.with(abi::CAP_SCRUB) },
+            census: FrameCensus { shim },
+            topology,
+            scanner,
+        })
     }
 
     pub fn name(&self) -> &'static str {
         self.name
     }
 
+    pub fn capabilities(&self) -> &[Capability] {
+        &self.capabilities
+    }
+
     pub fn sampler(&self) -> &'static str {
-        self.sampling.name()
+        self.scanner.sampler.name()
+    }
+
+    /// Whether clearing accessed bits makes pages look unused to reclaim.
+    pub fn clearing_deactivates(&self) -> bool {
+        self.scanner.sampler.clearing_deactivates()
+    }
+
+    /// What the PMU counts of page walks, if there is a PMU.
+    pub fn walk_unit(&self) -> Option<WalkUnit> {
+        self.overhead.pmu.as_ref().map(|pmu| pmu.unit())
     }
 
     pub fn can_promote(&self) -> bool {
-        self.paging.is_some()
-    }
-
-    pub fn can_override_thp(&self) -> bool {
-        self.governing.is_some()
-    }
-
-    pub fn can_reserve(&self) -> bool {
-        self.reserving.is_some()
-    }
-
-    pub fn can_move(&self) -> bool {
-        self.moving.is_some()
-    }
-
-    pub fn has_gigantic_pages(&self) -> bool {
-        self.has_gigantic_pages
+        self.thp.mechanism.is_some()
     }
 
     /// Whether splitting a huge page frees its zero-filled base pages.
@@ -141,187 +131,169 @@ impl Backend {
         self.splitting_frees
     }
 
-    /// What the PMU counts of page walks, if it does.
-    pub fn walk_unit(&self) -> Option<WalkUnit> {
-        self.pmu.as_ref().map(Pmu::unit)
+    pub fn can_override_thp(&self) -> bool {
+        self.overrider.shim.is_present()
     }
 
-    pub fn clearing_deactivates(&self) -> bool {
-        self.sampling.clearing_deactivates()
+    pub fn can_reserve(&self) -> bool {
+        self.reserve.shim.is_present()
     }
 
-    pub fn capabilities(&self) -> &[Capability] {
-        &self.capabilities
+    pub fn has_gigantic_pages(&self) -> bool {
+        self.has_gigantic_pages
     }
 
-    /// Blocks for as long as the kernel does.
+    pub fn can_move(&self) -> bool {
+        self.mover.shim.is_present()
+    }
+
+    pub fn has_several_nodes(&self) -> bool {
+        self.topology.has_several_nodes()
+    }
+
+    pub fn can_migrate_tables(&self) -> bool {
+        self.page_tables.shim.is_present()
+    }
+
+    pub fn can_pool_tables(&self) -> bool {
+        self.table_pool.shim.is_present()
+    }
+
+    pub fn can_replicate(&self) -> bool {
+        self.replicator.shim.is_present()
+    }
+
+    /// Whether second-level page tables can be placed, and blocks traded.
+    pub fn has_guest_calls(&self) -> bool {
+        self.ept.shim.is_present()
+    }
+
+    pub fn can_zero_free_pages(&self) -> bool {
+        self.zeroer.shim.is_present()
+    }
+
+    /// What each physical gigabyte holds. Blocks while the kernel examines every frame.
+    pub fn gigabytes(&self) -> Result<Vec<Gigabyte>> {
+        self.census.gigabytes()
+    }
+
+    /// Carries out a request on a process. Blocks for as long as the kernel does.
     pub fn execute(&self, target: &Target, request: &Request, cancel: &Cancel) -> Reply {
-        target.begin_request();
-        let reply = match request {
-            Request::Scan { from, limit } => self.scan(target, *from, *limit).map(Reply::Scanned),
-            Request::ClearAccessed(regions) => {
-                self.clear(target, regions, false, cancel).map(Reply::Cleared)
+        target.process.begin_request();
+        let reply = self.dispatch(target, request, cancel);
+        // If the process has gone, whatever was read by PID may be another process's.
+        target.process.ensure_alive().and(reply).unwrap_or_else(|error| Reply::Failed(error.into()))
+    }
+
+    /// Carries out a host-wide request. Blocks for as long as the kernel does.
+    pub fn execute_on_frames(&self, request: &FrameRequest) -> FrameReply {
+        self.dispatch_on_frames(request).unwrap_or_else(|error| FrameReply::Failed(error.into()))
+    }
+
+    fn dispatch(&self, target: &Target, request: &Request, cancel: &Cancel) -> Result<Reply> {
+        let Target { process, counters, node_deficits } = target;
+        let Self { scanner, thp, placer, page_tables, .. } = self;
+        match request {
+            Request::Scan { from, limit } => {
+                scanner.scan(process, *from, *limit).map(Reply::Scanned)
             }
-            Request::ClearAccessedNoSplit(regions) => {
-                self.clear(target, regions, true, cancel).map(Reply::Cleared)
+            Request::ClearAccessed(regions) | Request::ClearAccessedNoSplit(regions) => {
+                let no_split = matches!(request, Request::ClearAccessedNoSplit(_));
+                scanner.clear_accessed(process, regions, no_split, cancel).map(Reply::Cleared)
             }
             Request::ReadAccessed(regions) => {
-                self.read(target, regions, Detail::Access).map(Reply::Read)
+                scanner.read(process, regions, Detail::Access).map(Reply::Read)
             }
-            Request::MeasureOverhead { regions, window, no_split } => {
-                self.measure(target, regions, *window, *no_split, cancel).map(Reply::Measured)
-            }
+            Request::MeasureOverhead { regions, window, no_split } => self
+                .overhead
+                .measure(process, counters, regions, *window, *no_split, cancel)
+                .map(Reply::Measured),
             Request::StopCounting => {
-                target.counters.close();
+                counters.close();
                 Ok(Reply::CountingStopped)
             }
-            Request::CountZeroes(regions) => {
-                self.count_zeroes(target, regions, false, cancel).map(Reply::Zeroes)
+            Request::Promote(requests) => {
+                thp.promote(process, node_deficits, requests, cancel).map(Reply::Promoted)
             }
-            Request::CountAllZeroes(regions) => {
-                self.count_zeroes(target, regions, true, cancel).map(Reply::Zeroes)
+            Request::Demote(regions) => thp.demote(process, regions, cancel).map(Reply::Demoted),
+            Request::CountZeroes(regions) | Request::CountAllZeroes(regions) => {
+                let is_exact = matches!(request, Request::CountAllZeroes(_));
+                thp.count_zeroes(process, regions, is_exact, cancel).map(Reply::Zeroes)
             }
-            Request::FindPartial(regions) => self.find_partial(target, regions).map(Reply::Partial),
+            Request::FindPartial(regions) => {
+                partially_mapped::find(process, regions).map(Reply::Partial)
+            }
             Request::SplitPartial(regions) => {
-                self.split_partial(target, regions, cancel).map(Reply::PartialSplit)
+                partially_mapped::split(scanner, process, regions, cancel).map(Reply::PartialSplit)
             }
-            Request::Demote(regions) => self.demote(target, regions, cancel).map(Reply::Demoted),
-            Request::OverrideThp(governance) => self
-                .govern(target, *governance)
-                .map(|it| it.map_or(Reply::ThpOverridden, Reply::FaultsGranted)),
-            Request::Promote(orders) => self.promote(target, orders, cancel).map(Reply::Promoted),
-            Request::Place(placements) => self.place(target, placements, cancel).map(Reply::Placed),
+            Request::OverrideThp(settings) => {
+                let granted = self.overrider.apply(process, *settings)?;
+                Ok(granted.map_or(Reply::ThpOverridden, Reply::FaultsGranted))
+            }
+            Request::Place(placements) => {
+                placer.place(process, placements, cancel).map(Reply::Placed)
+            }
+            Request::Trade(placements) => {
+                placer.trade(process, placements, cancel).map(Reply::Placed)
+            }
+            Request::Attach(head) => placer.set_gigantic(process, *head, true).map(Reply::Attached),
+            Request::Detach(head) => {
+                placer.set_gigantic(process, *head, false).map(Reply::Detached)
+            }
             Request::Locate { from, limit } => {
-                self.locate(target, *from, *limit).map(Reply::Located)
+                self.locator.locate(process, *from, *limit).map(Reply::Located)
             }
-            Request::Move(order) => self.move_pages(target, order, cancel).map(Reply::Moved),
-            Request::CountTables(from) => self.count_tables(target, *from).map(Reply::Tables),
-            Request::MigrateTables(moves) => {
-                self.migrate_tables(target, moves, false).map(Reply::TablesMoved)
+            Request::Move(request) => {
+                self.mover.move_pages(process, request, cancel).map(Reply::Moved)
             }
-            Request::PoolTables(moves) => {
-                self.migrate_tables(target, moves, true).map(Reply::TablesMoved)
+            Request::MigrateToNode(regions) => {
+                migrate::migrate_to_node(process, regions, cancel).map(Reply::MigratedToNode)
             }
-            Request::Trade(placements) => self.trade(target, placements, cancel).map(Reply::Placed),
-            Request::Guest(order) => self.visit_guest(target, *order).map(Reply::Guest),
-            Request::Replicate(order) => self.replicate(target, order).map(Reply::Replicas),
-            Request::LocateVcpus => Ok(Reply::Vcpus(self.locate_vcpus(target))),
-            Request::MigrateToNode(homes) => {
-                rehome(target, homes, cancel).map(Reply::MigratedToNode)
+            Request::CountTables(from) => page_tables.count(process, *from).map(Reply::Tables),
+            Request::MigrateTables(moves) | Request::PoolTables(moves) => {
+                let to_pool = matches!(request, Request::PoolTables(_));
+                page_tables.migrate(process, moves, to_pool).map(Reply::TablesMoved)
             }
-            Request::Attach(head) => self.set_leaf(target, *head, true).map(Reply::Attached),
-            Request::Detach(head) => self.set_leaf(target, *head, false).map(Reply::Detached),
-        };
-        // Whatever was read by PID may be another process's, unless this one is still there.
-        target.ensure_alive().and(reply).unwrap_or_else(|error| Reply::Failed(error.into()))
-    }
-
-    fn govern(&self, target: &Target, governance: ThpOverride) -> Result<Option<u32>> {
-        target.ensure_alive()?;
-        self.governing.as_ref().ok_or_else(needs_shim)?.govern(target, governance)
-    }
-
-    pub(crate) fn layout(&self, target: &Target, max_age: Duration) -> Result<Arc<Layout>> {
-        target.layout.get(target, max_age, || self.sampling.mappings(target))
-    }
-
-    fn scan_spans(
-        &self,
-        target: &Target,
-        layout: &Layout,
-        spans: &[Span],
-        limit: usize,
-        detail: Detail,
-    ) -> Result<Scan> {
-        let mut scan = self.sampling.scan(target, layout, spans, limit, detail)?;
-        scan.samples.retain_mut(|sample| {
-            let Some(area) = layout.area_of(sample.region) else { return false };
-            // Only the layout knows of thread stacks. Otherwise the sampler's word is the fresher.
-            sample.exclusion = area
-                .exclusion
-                .filter(|exclusion| *exclusion == VmaExclusion::Stack)
-                .or(sample.exclusion)
-                .or(area.exclusion);
-            sample.locked |= area.locked;
-            // Linux 6.12 flags every anonymous frame as KSM's.
-            sample.merged &= area.mergeable;
-            if !self.sampling.sees_accesses(layout, area) {
-                sample.access = Access::Unknowable;
+            Request::Replicate(request) => {
+                self.replicator.execute(process, request).map(Reply::Replicas)
             }
-            true
-        });
-        Ok(scan)
-    }
-
-    /// About `limit` occupied regions, and the layout that they were found by.
-    pub(crate) fn slice(
-        &self,
-        target: &Target,
-        from: Region,
-        limit: usize,
-    ) -> Result<(Scan, Arc<Layout>)> {
-        let max_age = if from == Region::FIRST { Duration::ZERO } else { LAYOUT_MAX_AGE };
-        let layout = self.layout(target, max_age)?;
-        let spans: Vec<Span> =
-            layout.areas.iter().filter_map(|area| area.span.from(from)).collect();
-        Ok((self.scan_spans(target, &layout, &spans, limit, Detail::Residency)?, layout))
-    }
-
-    fn scan(&self, target: &Target, from: Region, limit: usize) -> Result<ScanResult> {
-        let (mut scan, layout) = self.slice(target, from, limit)?;
-        scan.keep_gigabytes_whole();
-        Ok(ScanResult {
-            span: Span { start: from, end: scan.resume.unwrap_or(Region::END) },
-            regions: scan.samples,
-            footprint: Footprint { vcpus: layout.vcpus, ..self.footprint(target)? },
-            guest_ram: layout.guest_ram.clone(),
-        })
-    }
-
-    pub(crate) fn footprint(&self, target: &Target) -> Result<Footprint> {
-        Ok(Footprint {
-            is_unadvisable: self.needs_main_thread && target.thread() != target.pid(),
-            ..target.footprint(&self.topology, &self.isolated.get())?
-        })
-    }
-
-    pub(crate) fn read(
-        &self,
-        target: &Target,
-        regions: &[Region],
-        detail: Detail,
-    ) -> Result<Vec<RegionSample>> {
-        let layout = self.layout(target, LAYOUT_MAX_AGE)?;
-        let runs = regions.chunk_by(|first, second| first.next() == *second);
-        let mut spans: Vec<Span> =
-            runs.map(|run| Span { start: run[0], end: run[run.len() - 1].next() }).collect();
-        let mut samples = Vec::with_capacity(regions.len());
-        while !spans.is_empty() {
-            let scan = self.scan_spans(target, &layout, &spans, usize::MAX, detail)?;
-            samples.extend(scan.samples);
-            let resume = scan.resume.unwrap_or(Region::END);
-            spans = spans.iter().filter_map(|span| span.from(resume)).collect();
+            Request::Guest(request) => self.ept.execute(process, *request).map(Reply::Guest),
+            Request::LocateVcpus => Ok(Reply::Vcpus(vcpus::locate(process, &self.topology))),
         }
-        Ok(samples)
     }
 
-    fn clear(
-        &self,
-        target: &Target,
-        regions: &[Region],
-        no_split: bool,
-        cancel: &Cancel,
-    ) -> Result<Vec<Region>> {
-        let mut cleared = Vec::with_capacity(regions.len());
-        for &region in regions.iter().take_while(|_| !cancel.is_cancelled()) {
-            target.ensure_alive()?;
-            if no_split && self.sampling.clearing_would_split(target, region)? {
-                continue;
+    fn dispatch_on_frames(&self, request: &FrameRequest) -> Result<FrameReply> {
+        let root = Path::new("/");
+        match *request {
+            FrameRequest::Count => Ok(FrameReply::Counted(Census {
+                gigabytes: self.census.gigabytes()?,
+                zones: host::read_node_ranges(root)?,
+            })),
+            FrameRequest::Evacuate(ref step) => {
+                self.reserve.evacuate(step).map(FrameReply::Evacuated)
             }
-            if self.sampling.clear_accessed(target, region)? {
-                cleared.push(region);
+            FrameRequest::Zero { gigabyte, blocks } => {
+                self.reserve.zero(gigabyte, blocks).map(FrameReply::Reserved)
+            }
+            FrameRequest::Release(gigabyte) => {
+                self.reserve.release(gigabyte).map(FrameReply::Reserved)
+            }
+            FrameRequest::ReserveBlocks { node, blocks, zero } => {
+                self.reserve.resize(node, blocks, zero).map(FrameReply::Reserved)
+            }
+            FrameRequest::PoolTables(size) => {
+                self.table_pool.resize_and_list(size).map(FrameReply::TablePool)
+            }
+            FrameRequest::PoolGroups(ref resize) => {
+                self.replicator.resize_and_list_pool(resize.as_ref()).map(FrameReply::GroupPool)
+            }
+            FrameRequest::ZeroFreePages { from, blocks } => {
+                self.zeroer.zero(from, blocks).map(FrameReply::FreePagesZeroed)
+            }
+            FrameRequest::ListCpus => host::online_cpus(root).map(FrameReply::Cpus),
+            FrameRequest::TimeTransfers(ref pairs) => {
+                Ok(FrameReply::Transfers(cache_latency::time_transfers(pairs)))
             }
         }
-        Ok(cleared)
     }
 }

@@ -1,41 +1,35 @@
-//! Mechanism: how hugepaged looks at processes and changes their pages. Nothing here decides.
+//! Mechanism: how hugepaged samples processes and changes their pages. Nothing here decides.
+//!
+//! [`Backend`] hands each request to a feature: `access`, `overhead`, `thp`, `physical`, `numa` or
+//! `virt`. The features build on `process`, `mappings`, `host` and `shim`.
 
-mod actions;
-mod affinity;
+mod access;
 mod backend;
-pub mod claims;
+mod batch;
 mod error;
-pub mod exit;
-pub mod forks;
-mod frame_flags;
-mod frames;
-mod guests;
 pub mod host;
 pub mod launch;
-mod layout;
-mod locate;
+mod mappings;
 mod mutex;
-mod nodes;
-mod pagemap;
-mod paging;
+mod numa;
+mod overhead;
 mod parse;
-mod partial;
-mod pmu;
-mod rehome;
-mod replicas;
-mod sampling;
+mod physical;
+mod probe;
+mod process;
 mod scratch;
 mod shim;
-mod short_probe;
-mod stock;
 mod sys;
-mod tables;
 mod target;
-mod transfer;
-mod vcpus;
+mod thp;
+mod virt;
 
-pub use affinity::keep_off_isolated_cpus;
-pub use backend::{Backend, Cancel, Capability};
+pub use backend::Backend;
+pub use batch::Cancel;
 pub use error::{Error, Result};
+pub use host::affinity::keep_off_isolated_cpus;
 pub use hugepaged_types::{CounterChoice, Options, SamplerChoice};
-pub use target::{Identity, Target};
+pub use probe::Capability;
+pub use process::identity::Identity;
+pub use process::{claims, exit, forks};
+pub use target::Target;

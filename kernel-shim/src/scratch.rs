@@ -13,7 +13,7 @@ use crate::{Error, Result};
 
 const PAGE: usize = 4096;
 const REGION: usize = PAGE * PAGES_PER_REGION as usize;
-/// Holds an aligned region wherever it lands.
+/// A mapping of this length holds an aligned region wherever it lands.
 const LENGTH: NonZeroUsize = NonZeroUsize::new(2 * REGION).unwrap();
 
 pub(crate) struct Scratch {
@@ -46,8 +46,8 @@ impl Scratch {
         Region::containing(VirtAddr(self.start().addr() as u64))
     }
 
-    /// Takes a huge page's huge mapping away, and leaves the page whole.
-    pub fn map_by_base_entries(&self) -> Result<()> {
+    /// Splits a huge page's PMD into PTEs, and leaves the folio whole.
+    pub fn split_pmd(&self) -> Result<()> {
         self.protect(PAGE, ProtFlags::PROT_READ)?;
         self.make_writable(PAGE)
     }

@@ -105,7 +105,7 @@ pub(crate) fn share_address_space(first: i32, second: i32) -> nix::Result<bool> 
     const KCMP_VM: i32 = 1;
     // SAFETY: with KCMP_VM the call takes no pointer.
     let result = unsafe { libc::syscall(libc::SYS_kcmp, first, second, KCMP_VM, 0u64, 0u64) };
-    Errno::result(result).map(|order| order == 0)
+    Errno::result(result).map(|comparison| comparison == 0)
 }
 
 /// Runs a BPF task iterator on one thread as the returned file is read.

@@ -1,5 +1,6 @@
 //! Readers of host-wide state. Each takes the root folder, so that tests can aim it at fixtures.
 
+pub(crate) mod affinity;
 mod cgroup;
 mod isolation;
 mod memory;

@@ -1,0 +1,129 @@
+//! Scans address spaces with whichever sampler works, and adds what the VMAs tell.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hugepaged_types::{Access, Footprint, Region, RegionSample, ScanResult, Span, VmaExclusion};
+
+use super::sampler::{Detail, Query, Sampler, Scan};
+use crate::Result;
+use crate::batch::Cancel;
+use crate::mappings::vma::VmaMap;
+use crate::process::Process;
+use crate::process::footprint::FootprintReader;
+
+/// How old a map of VMAs may be when it is acted on. The kernel checks the VMA again anyway.
+const VMA_MAP_MAX_AGE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Scanner {
+    pub sampler: Box<dyn Sampler>,
+    pub footprints: FootprintReader,
+}
+
+impl Scanner {
+    pub fn recent_vma_map(&self, process: &Process) -> Result<Arc<VmaMap>> {
+        process.vma_map(VMA_MAP_MAX_AGE, || self.sampler.vmas(process))
+    }
+
+    pub fn fresh_vma_map(&self, process: &Process) -> Result<Arc<VmaMap>> {
+        process.vma_map(Duration::ZERO, || self.sampler.vmas(process))
+    }
+
+    fn query(&self, process: &Process, query: &Query<'_>) -> Result<Scan> {
+        let mut scan = self.sampler.scan(process, query)?;
+        scan.samples.retain_mut(|sample| {
+            let Some(range) = query.map.range_of(sample.region) else { return false };
+            // Only the map knows of thread stacks. Otherwise the sampler's exclusion is the fresher.
+            if range.exclusion == Some(VmaExclusion::Stack) || sample.exclusion.is_none() {
+                sample.exclusion = range.exclusion;
+            }
+            sample.locked |= range.locked;
+            // Linux 6.12 flags every anonymous frame as KSM's.
+            sample.merged &= range.mergeable;
+            if !self.sampler.sees_accesses(query.map, range) {
+                sample.access = Access::Unknowable;
+            }
+            true
+        });
+        Ok(scan)
+    }
+
+    /// About `limit` occupied regions, and the map of VMAs that they were found by.
+    pub fn slice(
+        &self,
+        process: &Process,
+        from: Region,
+        limit: usize,
+    ) -> Result<(Scan, Arc<VmaMap>)> {
+        let map = if from == Region::FIRST {
+            self.fresh_vma_map(process)?
+        } else {
+            self.recent_vma_map(process)?
+        };
+        let spans: Vec<Span> =
+            map.ranges.iter().filter_map(|range| range.span.from(from)).collect();
+        let query = Query { map: &map, spans: &spans, limit, detail: Detail::Residency };
+        Ok((self.query(process, &query)?, map))
+    }
+
+    pub fn scan(&self, process: &Process, from: Region, limit: usize) -> Result<ScanResult> {
+        let (mut scan, map) = self.slice(process, from, limit)?;
+        scan.keep_gigabytes_whole();
+        Ok(ScanResult {
+            span: Span { start: from, end: scan.resume.unwrap_or(Region::END) },
+            regions: scan.samples,
+            footprint: Footprint { vcpus: map.vcpus, ..self.footprints.read(process)? },
+            guest_ram: map.guest_ram.clone(),
+        })
+    }
+
+    /// Samples these regions, which are in address order, and leaves out the empty ones.
+    pub fn read(
+        &self,
+        process: &Process,
+        regions: &[Region],
+        detail: Detail,
+    ) -> Result<Vec<RegionSample>> {
+        let map = self.recent_vma_map(process)?;
+        let runs = regions.chunk_by(|first, second| first.next() == *second);
+        let mut spans: Vec<Span> =
+            runs.map(|run| Span { start: run[0], end: run[run.len() - 1].next() }).collect();
+        let mut samples = Vec::with_capacity(regions.len());
+        while !spans.is_empty() {
+            let query = Query { map: &map, spans: &spans, limit: usize::MAX, detail };
+            let scan = self.query(process, &query)?;
+            samples.extend(scan.samples);
+            let resume = scan.resume.unwrap_or(Region::END);
+            spans = spans.iter().filter_map(|span| span.from(resume)).collect();
+        }
+        Ok(samples)
+    }
+
+    /// A region's state just before or after an action. `None` if the region is empty.
+    pub fn read_exact(&self, process: &Process, region: Region) -> Result<Option<RegionSample>> {
+        let sample = self.read(process, &[region], Detail::Exact)?.pop();
+        process.ensure_alive()?;
+        Ok(sample)
+    }
+
+    /// Returns the regions whose accessed bits are now clear.
+    pub fn clear_accessed(
+        &self,
+        process: &Process,
+        regions: &[Region],
+        no_split: bool,
+        cancel: &Cancel,
+    ) -> Result<Vec<Region>> {
+        let mut cleared = Vec::with_capacity(regions.len());
+        for &region in regions.iter().take_while(|_| !cancel.is_cancelled()) {
+            process.ensure_alive()?;
+            if no_split && self.sampler.clearing_would_split(process, region)? {
+                continue;
+            }
+            if self.sampler.clear_accessed(process, region)? {
+                cleared.push(region);
+            }
+        }
+        Ok(cleared)
+    }
+}

@@ -1,0 +1,207 @@
+//! VMAs from `/proc/TID/maps` and `smaps`.
+//!
+//! Only `smaps` gives the VMAs' flags, and reading it walks every page table. So it is read when
+//! `maps` shows that a large VMA has changed, and otherwise as seldom as its cost demands.
+
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use hugepaged_types::{Region, VirtAddr};
+
+use super::vma::{Vma, Vmas, vm};
+use crate::Result;
+use crate::host::ThpMode;
+use crate::mutex::lock;
+use crate::parse::{field, read_text};
+
+/// Flags can change with no trace in `maps`, so `smaps` is read again after this long.
+const MAX_AGE: Duration = Duration::from_secs(2);
+/// A slow read is kept this many times as long as it took, to use at most 0.5% of a core.
+const COST_FACTOR: u32 = 200;
+
+#[derive(Debug, Default)]
+pub(crate) struct SmapsCache(Mutex<Option<Snapshot>>);
+
+#[derive(Debug)]
+struct Snapshot {
+    /// The VMAs that hold a whole region, as `maps` showed them.
+    large: Vec<Vma>,
+    vmas: Vmas,
+    read_at: Instant,
+    took: Duration,
+    is_of_this_request: bool,
+}
+
+impl SmapsCache {
+    pub fn begin_request(&self) {
+        if let Some(snapshot) = lock(&self.0).as_mut() {
+            snapshot.is_of_this_request = false;
+        }
+    }
+
+    pub fn invalidate(&self) {
+        *lock(&self.0) = None;
+    }
+
+    pub fn read(&self, tid: i32) -> Result<Vmas> {
+        self.read_unless(tid, |last| last.read_at.elapsed() < MAX_AGE.max(last.took * COST_FACTOR))
+    }
+
+    /// Whether the region's VMA has lazily freed pages. One read serves a whole batch of actions.
+    pub fn has_lazy_free_now(&self, tid: i32, region: Region) -> Result<bool> {
+        let vmas = self.read_unless(tid, |last| last.is_of_this_request)?;
+        let vma = vmas.anonymous.iter().find(|vma| (vma.start..vma.end).contains(&region.start()));
+        Ok(vma.is_some_and(|vma| vma.has(vm::HAS_LAZY_FREE)))
+    }
+
+    fn read_unless(&self, tid: i32, is_recent: impl Fn(&Snapshot) -> bool) -> Result<Vmas> {
+        let read = |file: &str| read_text(format!("/proc/{tid}/{file}"));
+        let Vmas { anonymous: mut large, vcpus, .. } = parse(&read("maps")?);
+        large.retain(|vma| vma.span().is_some());
+        let mut cache = lock(&self.0);
+        if let Some(last) = cache.as_ref()
+            && last.large == large
+            && last.vmas.vcpus == vcpus
+            && is_recent(last)
+        {
+            return Ok(last.vmas.clone());
+        }
+        let started = Instant::now();
+        let mut vmas = parse(&read("smaps")?);
+        let took = started.elapsed();
+        vmas.only_advised = has_ineligible_heap(&vmas)
+            && ThpMode::read(Path::new("/")).is_ok_and(|mode| mode == ThpMode::Always)
+            && field(&read("status")?, "THP_enabled:") == Some(1);
+        let read_at = Instant::now();
+        *cache =
+            Some(Snapshot { large, vmas: vmas.clone(), read_at, took, is_of_this_request: true });
+        Ok(vmas)
+    }
+}
+
+/// On a host in `always` mode, this is the one trace of `PR_THP_DISABLE_EXCEPT_ADVISED` in procfs.
+fn has_ineligible_heap(vmas: &Vmas) -> bool {
+    let is_heap = |vma: &Vma| vma.exclusion(false).is_none() && vma.span().is_some();
+    vmas.anonymous.iter().any(|vma| vma.has(vm::INELIGIBLE) && is_heap(vma))
+}
+
+/// Reads only `maps`, for a sampler that learns the flags by itself.
+pub(crate) fn read_without_flags(tid: i32) -> Result<Vmas> {
+    let mut vmas = parse(&read_text(format!("/proc/{tid}/maps"))?);
+    vmas.anonymous.iter_mut().for_each(|vma| vma.flags |= vm::MERGEABLE);
+    Ok(vmas)
+}
+
+/// Parses `maps` or `smaps`. The procfs crate refuses both when a file name is not UTF-8.
+fn parse(text: &str) -> Vmas {
+    let mut vmas = Vmas::default();
+    let mut in_anonymous = false;
+    for line in text.lines() {
+        if let Some((vma, is_private, name)) = parse_header(line) {
+            if name.starts_with("anon_inode:kvm-vcpu") {
+                vmas.vcpus = vmas.vcpus.saturating_add(1);
+            }
+            in_anonymous = is_private
+                && (matches!(name, "" | "[heap]" | "[stack]" | "/dev/zero")
+                    || name.starts_with("[anon:"));
+            if in_anonymous {
+                vmas.anonymous.push(vma);
+            }
+        } else if in_anonymous && let Some(vma) = vmas.anonymous.last_mut() {
+            let mut words = line.split_whitespace();
+            vma.flags |= match words.next() {
+                Some("VmFlags:") => words.map(flag).fold(0, |all, flag| all | flag),
+                Some("LazyFree:") if words.next() != Some("0") => vm::HAS_LAZY_FREE,
+                Some("THPeligible:") if words.next() == Some("0") => vm::INELIGIBLE,
+                _ => 0,
+            };
+        }
+    }
+    vmas
+}
+
+/// The VMA, whether it is private, and its name.
+fn parse_header(line: &str) -> Option<(Vma, bool, &str)> {
+    let mut fields = line.splitn(6, ' ');
+    let (start, end) = fields.next()?.split_once('-')?;
+    let address = |hex| u64::from_str_radix(hex, 16).ok().map(VirtAddr);
+    let permissions = fields.next()?;
+    let may = |letter, flag| if permissions.contains(letter) { flag } else { 0 };
+    let vma = Vma {
+        start: address(start)?,
+        end: address(end)?,
+        flags: may('r', vm::READ) | may('w', vm::WRITE),
+    };
+    Some((vma, permissions.ends_with('p'), fields.nth(3).unwrap_or("").trim_start()))
+}
+
+fn flag(name: &str) -> u64 {
+    match name {
+        "gd" => vm::GROWSDOWN,
+        "um" => vm::UFFD_MISSING,
+        "uw" => vm::UFFD_WP,
+        "hg" => vm::HUGEPAGE,
+        "lo" => vm::LOCKED,
+        "mg" => vm::MERGEABLE,
+        "nh" => vm::NOHUGEPAGE,
+        _ => 0,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn flags_go_to_their_own_anonymous_mapping() {
+        let vmas = parse(
+            "200000-800000 rw-p 00000000 00:00 0 \n\
+             Rss:   4 kB\n\
+             VmFlags: rd wr nh\n\
+             800000-a00000 rw-p 00000000 08:01 77   /opt/a b (deleted)\n\
+             VmFlags: rd wr lo\n\
+             a00000-a03000 rw-s 00000000 00:0e 12   anon_inode:kvm-vcpu:0\n",
+        );
+        let heap = Vma {
+            start: VirtAddr(0x20_0000),
+            end: VirtAddr(0x80_0000),
+            flags: vm::READ | vm::WRITE | vm::NOHUGEPAGE,
+        };
+        assert_eq!(vmas, Vmas { anonymous: vec![heap], only_advised: false, vcpus: 1 });
+    }
+
+    #[test]
+    fn shared_anonymous_memory_is_not_private() {
+        let vmas = parse(
+            "200000-800000 rw-s 00000000 00:01 5   /dev/zero (deleted)\n\
+             800000-a00000 rw-p 00000000 00:05 4   /dev/zero\n\
+             a00000-c00000 rw-p 00000000 08:01 6   /dev/zero 2\n",
+        );
+        assert_eq!(Vec::from_iter(vmas.anonymous.iter().map(|it| it.start.0)), [0x80_0000]);
+    }
+
+    #[test]
+    fn a_heap_is_ineligible_only_if_nothing_else_explains_it() {
+        let heap = |eligible: u8, flags: &str| {
+            let text = "200000-800000 rw-p 00000000 00:00 0 ";
+            has_ineligible_heap(&parse(&format!(
+                "{text}\nTHPeligible: {eligible}\nVmFlags: {flags}\n"
+            )))
+        };
+        assert_eq!([heap(0, "rd wr"), heap(1, "rd wr"), heap(0, "rd wr nh")], [true, false, false]);
+    }
+
+    #[test]
+    fn no_file_name_passes_for_an_anonymous_mapping() {
+        let pieces = ["[heap]", "[anon:", " ", "\r", "\u{2028}", "VmFlags:", "0-1", "é", "\\012"];
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let name: String = (0..8).filter_map(|_| random.choice(pieces)).collect();
+            let line = format!("200000-800000 rw-p 00000000 08:01 77   /{name}\n");
+            assert_eq!(parse(&line), Vmas::default(), "{line:?}");
+            // Nor does any part of it, taken for a line, make the reader panic.
+            parse(line.get(random.usize(..line.len())..).unwrap_or(""));
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Counts a process's page tables by NUMA node, and migrates them.
+
+use hugepaged_mmshim::Device;
+use hugepaged_mmshim::abi::{self, Status};
+use hugepaged_types::{
+    Level, Node, Region, Table, TableCensus, TableCursor, TableMove, TablesMoved, VirtAddr,
+};
+
+use crate::Result;
+use crate::host::Topology;
+use crate::process::Process;
+use crate::shim::{Shim, outcome_of, process_error};
+
+const LEVELS: [(u8, Level); 4] = [
+    (abi::LEVEL_DEPOSIT, Level::Deposit),
+    (abi::LEVEL_PTE, Level::Pte),
+    (abi::LEVEL_PMD, Level::Pmd),
+    (abi::LEVEL_PUD, Level::Pud),
+];
+
+fn table_of((table, children): (&abi::Table, &[u16])) -> Option<Table> {
+    let node = Node(table.node.try_into().ok()?);
+    let by_node = (0..).map(Node).zip(children.iter().copied());
+    (table.flags & abi::TABLE_UNMOVABLE == 0).then_some(Table {
+        address: VirtAddr(table.addr),
+        level: LEVELS.into_iter().find(|(code, _)| *code == table.level)?.1,
+        node,
+        count: table.count,
+        children: table.children,
+        children_here: *children.get(usize::from(node.0))?,
+        most: by_node.max_by_key(|&(_, children)| children)?,
+        is_pooled: table.flags & abi::TABLE_POOLED != 0,
+    })
+}
+
+pub(crate) struct PageTables {
+    pub shim: Shim,
+    pub topology: Topology,
+}
+
+impl PageTables {
+    pub fn count(&self, process: &Process, from: TableCursor) -> Result<TableCensus> {
+        let device = self.shim.device()?;
+        let end = Region::END.start().0;
+        let census = device
+            .census(process.pidfd(), from.0..end, self.topology.node_limit(), usize::MAX)
+            .map_err(process_error("MMSHIM_IOC_CENSUS"))?;
+        Ok(TableCensus {
+            tables: census.tables().filter_map(table_of).collect(),
+            next: (census.next != end).then_some(TableCursor(census.next)),
+        })
+    }
+
+    pub fn migrate(
+        &self,
+        process: &Process,
+        moves: &[TableMove],
+        to_pool: bool,
+    ) -> Result<TablesMoved> {
+        process.ensure_alive()?;
+        let device = self.shim.device()?;
+        let item = |table: &TableMove| abi::Migration {
+            addr: table.address.0,
+            level: LEVELS[table.level as usize].0,
+            node: table.to.0.cast_signed(),
+            ..Default::default()
+        };
+        let mut items: Vec<_> = moves.iter().map(item).collect();
+        let migrate = if to_pool { Device::pool_tables } else { Device::migrate_tables };
+        migrate(device, process.pidfd(), &mut items)
+            .map_err(process_error("MMSHIM_IOC_MIGRATE_TABLES"))?;
+        let tried = items.iter().filter(|item| Status::from(item.status) != Status::AlreadyThere);
+        Ok(TablesMoved {
+            tables: items.iter().map(|item| u64::from(item.moved)).sum(),
+            refusals: tried.filter_map(|item| outcome_of(item.status).err()).collect(),
+        })
+    }
+}

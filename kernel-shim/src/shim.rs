@@ -1,0 +1,126 @@
+//! The handle on `/dev/mmshim`, the patched kernel's device, that features share.
+
+use std::io;
+use std::sync::Arc;
+
+use hugepaged_mmshim::Device;
+use hugepaged_mmshim::abi::{self, Status};
+use hugepaged_types::{Block, Refusal, Region, Span, VmaExclusion};
+
+use crate::batch::Outcome;
+use crate::process::Process;
+use crate::{Error, Result};
+
+const REQUIRED: u64 = abi::CAP_SCAN
+    | abi::CAP_PROMOTE
+    | abi::CAP_DEMOTE
+    | abi::CAP_FRAMES
+    | abi::CAP_LAZY_FREE
+    | abi::CAP_LIMIT_FAULTS;
+
+/// The device, or its absence: on a stock kernel, or where it lacks a feature's capability.
+#[derive(Clone)]
+pub(crate) struct Shim(Option<Arc<Device>>);
+
+impl Shim {
+    pub const ABSENT: Self = Self(None);
+
+    /// `None` on a kernel without the patch.
+    pub fn open() -> Option<Result<Self>> {
+        let shim = match Device::open() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return None,
+            Err(error) => return Some(Err(Error::file("/dev/mmshim")(error))),
+            Ok(device) => Self(Some(Arc::new(device))),
+        };
+        if !shim.with(REQUIRED).is_present() {
+            return Some(Err(Error::Unsupported(
+                "/dev/mmshim is from an older patch; rebuild the kernel with this release's".into(),
+            )));
+        }
+        Some(Ok(shim))
+    }
+
+    /// A handle that is present only if the device has all of these `CAP_*` bits.
+    pub fn with(&self, capabilities: u64) -> Self {
+        match &self.0 {
+            Some(device) if device.info().capabilities & capabilities == capabilities => {
+                self.clone()
+            }
+            _ => Self::ABSENT,
+        }
+    }
+
+    pub fn is_present(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn device(&self) -> Result<&Device> {
+        self.0.as_deref().ok_or_else(|| Error::Unsupported("this needs the patched kernel".into()))
+    }
+
+    /// Up to `limit` occupied regions, and the region to resume at.
+    pub fn scan(
+        &self,
+        process: &Process,
+        span: Span,
+        flags: u32,
+        limit: usize,
+    ) -> Result<(Vec<abi::Region>, Region)> {
+        let scanned = self.device()?.scan(process.pidfd(), span, flags, limit);
+        scanned.map_err(process_error("MMSHIM_IOC_SCAN"))
+    }
+
+    /// Makes one region a huge page in `block`, and returns the item with its status.
+    pub fn place(
+        &self,
+        process: &Process,
+        item: abi::Item,
+        block: Block,
+        flags: u32,
+    ) -> Result<abi::Item> {
+        let mut items = [abi::Placement { item, frame: block.start().0 }];
+        let placed = self.device()?.place(process.pidfd(), &mut items, flags);
+        placed.map_err(process_error("MMSHIM_IOC_PLACE"))?;
+        Ok(items[0].item)
+    }
+}
+
+/// Translates the error of an ioctl on a process, where `ESRCH` means that the process has gone.
+pub(crate) fn process_error(call: &'static str) -> impl FnOnce(io::Error) -> Error {
+    move |cause| match cause.raw_os_error() {
+        Some(libc::ESRCH) => Error::Gone,
+        _ => Error::call(call)(cause),
+    }
+}
+
+pub(crate) fn item_at(region: Region) -> abi::Item {
+    abi::Item { addr: region.start().0, ..Default::default() }
+}
+
+/// Translates an item's status.
+pub(crate) fn outcome_of(status: u16) -> Outcome<()> {
+    Err(match status.into() {
+        Status::Done => return Ok(()),
+        Status::AlreadyHuge => Refusal::AlreadyHuge,
+        Status::NotHuge => Refusal::NotHuge,
+        Status::Unmapped | Status::Unsuitable => Refusal::Unmapped,
+        Status::NoHugePage => Refusal::Excluded(VmaExclusion::NoHugePage),
+        Status::ThpDisabled => Refusal::ThpDisabled,
+        Status::Userfaultfd => Refusal::Excluded(VmaExclusion::Userfaultfd),
+        Status::ReadOnly => Refusal::Excluded(VmaExclusion::ReadOnly),
+        Status::Locked => Refusal::Locked,
+        Status::TooManyHoles => Refusal::TooSparse,
+        Status::Shared => Refusal::Shared,
+        Status::Swapped => Refusal::Swapped,
+        Status::Pinned | Status::Busy | Status::Occupied => Refusal::Pinned,
+        Status::NoMemory => Refusal::NoHugePageFree,
+        Status::CgroupFull => Refusal::CgroupFull,
+        Status::Scattered => Refusal::Scattered,
+        Status::NotHeld => Refusal::NotHeld,
+        Status::Unmovable => Refusal::Unmovable,
+        Status::WrongNode => Refusal::WrongNode,
+        Status::AlreadyThere | Status::Poisoned | Status::Failed | Status::Unknown(_) => {
+            Refusal::Unexplained
+        }
+    })
+}

@@ -1,0 +1,60 @@
+//! The patched kernel's mechanism, which can collapse into a chosen block and without reclaim.
+
+use hugepaged_mmshim::abi;
+use hugepaged_types::{Destination, PromotionRequest, Refusal, Region, Span};
+
+use super::mechanism::ThpMechanism;
+use crate::Result;
+use crate::batch::Outcome;
+use crate::process::Process;
+use crate::shim::{Shim, item_at, outcome_of, process_error};
+
+pub(crate) struct ShimThp(pub Shim);
+
+fn pages_of(item: abi::Item) -> Outcome<Option<u16>> {
+    outcome_of(item.status).map(|()| Some(item.pages))
+}
+
+impl ThpMechanism for ShimThp {
+    fn collapse(
+        &self,
+        process: &Process,
+        request: PromotionRequest,
+    ) -> Result<Outcome<Option<u16>>> {
+        let item = abi::Item { max_holes: request.max_holes, ..item_at(request.region) };
+        let flags = if request.may_reclaim { 0 } else { abi::PROMOTE_NO_RECLAIM };
+        match request.site {
+            Destination::Anywhere => {}
+            Destination::Held(block) => {
+                return self.0.place(process, item, block, flags).map(pages_of);
+            }
+            Destination::Preferred(block) => {
+                let placed =
+                    pages_of(self.0.place(process, item, block, flags | abi::PLACE_CLAIM)?);
+                if placed.is_ok() {
+                    return Ok(placed);
+                }
+            }
+        }
+        let mut items = [item];
+        let promoted = self.0.device()?.promote(process.pidfd(), &mut items, flags);
+        promoted.map_err(process_error("MMSHIM_IOC_PROMOTE"))?;
+        Ok(pages_of(items[0]))
+    }
+
+    fn ignores_mempolicy(&self) -> bool {
+        false
+    }
+
+    fn split(&self, process: &Process, region: Region) -> Result<Outcome<Option<u16>>> {
+        let mut items = [item_at(region)];
+        let demoted = self.0.device()?.demote(process.pidfd(), &mut items);
+        demoted.map_err(process_error("MMSHIM_IOC_DEMOTE"))?;
+        Ok(pages_of(items[0]))
+    }
+
+    fn count_zeroes(&self, process: &Process, region: Region, _is_exact: bool) -> Result<Outcome> {
+        let (reports, _) = self.0.scan(process, Span::single(region), abi::SCAN_ZEROES, 1)?;
+        Ok(reports.first().map(|report| report.zero).ok_or(Refusal::Unmapped))
+    }
+}

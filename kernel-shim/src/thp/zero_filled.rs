@@ -1,0 +1,52 @@
+//! Counts the zero-filled base pages of a huge page, through `/proc/PID/mem`.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use hugepaged_types::{PAGES_PER_REGION, Region};
+
+use crate::process::Process;
+
+/// A huge page costs this many reads, and three times as many more if they disagree.
+const FIRST_SAMPLE: u16 = 16;
+
+/// `process_vm_readv` would unshare pages after a fork. What is read is compared and dropped.
+fn open_memory(process: &Process) -> Option<File> {
+    let memory = File::open(process.path("mem")).ok()?;
+    process.ensure_alive().ok()?;
+    Some(memory)
+}
+
+/// `None` if the memory cannot be read.
+pub(super) fn count(process: &Process, region: Region) -> Option<u16> {
+    const AT_ONCE: u16 = 16;
+    let memory = open_memory(process)?;
+    let mut pages = vec![[0u8; 4096]; AT_ONCE.into()];
+    (0..PAGES_PER_REGION).step_by(AT_ONCE.into()).try_fold(0, |zero, first| {
+        memory.read_exact_at(pages.as_flattened_mut(), region.page(first).0).ok()?;
+        Some(zero + pages.iter().map(|page| u16::from(*page == [0; 4096])).sum::<u16>())
+    })
+}
+
+/// As [`count`], from a sample.
+pub(super) fn estimate(process: &Process, region: Region) -> Option<u16> {
+    let memory = open_memory(process)?;
+    let mut random = fastrand::Rng::new();
+    let mut page = [0u8; 4096];
+    // One page at random from each stride, so that no regular pattern can hide.
+    let mut count_among = |sample: u16| {
+        let stride = PAGES_PER_REGION / sample;
+        (0..sample).try_fold(0, |zero, index| {
+            memory
+                .read_exact_at(&mut page, region.page(index * stride + random.u16(..stride)).0)
+                .ok()?;
+            Some(zero + u16::from(page == [0; 4096]))
+        })
+    };
+    let first = count_among(FIRST_SAMPLE)?;
+    if first == 0 || first == FIRST_SAMPLE {
+        return Some(first * (PAGES_PER_REGION / FIRST_SAMPLE));
+    }
+    let all = first + count_among(FIRST_SAMPLE)? + count_among(2 * FIRST_SAMPLE)?;
+    Some(all * (PAGES_PER_REGION / (4 * FIRST_SAMPLE)))
+}
