@@ -3,9 +3,13 @@
 use std::io;
 use std::path::PathBuf;
 
-use hugepaged_types::Failure;
+use hugepaged_types::{Failure, Refusal};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The result for one region, by default a count of pages. An error, unlike a refusal, concerns the
+/// whole process.
+pub(crate) type Outcome<T = u16> = Result<T, Refusal>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

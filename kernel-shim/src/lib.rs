@@ -5,7 +5,8 @@
 
 mod access;
 mod backend;
-mod batch;
+mod cancel;
+mod context;
 mod error;
 pub mod host;
 pub mod launch;
@@ -24,8 +25,13 @@ mod target;
 mod thp;
 mod virt;
 
+use context::Context;
+use error::Outcome;
+use process::handle::Process;
+use shim::Shim;
+
 pub use backend::Backend;
-pub use batch::Cancel;
+pub use cancel::Cancel;
 pub use error::{Error, Result};
 pub use host::affinity::keep_off_isolated_cpus;
 pub use hugepaged_types::{CounterChoice, Options, SamplerChoice};

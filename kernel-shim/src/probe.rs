@@ -8,12 +8,10 @@ use crate::access::pagemap::PagemapSampler;
 use crate::access::sampler::Sampler;
 use crate::access::shim::ShimSampler;
 use crate::overhead::pmu::Pmu;
-use crate::process::Process;
-use crate::shim::Shim;
+use crate::thp::actions::Thp;
 use crate::thp::madvise::Madvise;
-use crate::thp::mechanism::ThpMechanism;
 use crate::thp::shim::ShimThp;
-use crate::{Error, Result};
+use crate::{Error, Process, Result, Shim};
 
 /// The result of one probe.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,8 +28,7 @@ pub(crate) struct Probes(pub Vec<Capability>);
 pub(crate) struct Mechanisms {
     pub shim: Shim,
     pub sampler: Box<dyn Sampler>,
-    pub thp: Option<Box<dyn ThpMechanism>>,
-    pub splitting_frees: bool,
+    pub thp: Thp,
 }
 
 impl Probes {
@@ -47,8 +44,10 @@ impl Probes {
             Some(Ok(shim)) => Mechanisms {
                 shim: shim.clone(),
                 sampler: Box::new(ShimSampler(shim.clone())),
-                thp: Some(Box::new(ShimThp(shim.clone()))),
-                splitting_frees: true,
+                thp: Thp {
+                    mechanism: Some(Box::new(ShimThp(shim.clone()))),
+                    splitting_frees: true,
+                },
             },
             Some(Err(_)) | None => self.stock_mechanisms(choice)?,
         };
@@ -61,14 +60,13 @@ impl Probes {
     fn stock_mechanisms(&mut self, choice: SamplerChoice) -> Result<Mechanisms> {
         let ourselves = Process::ourselves()?;
         let sampler = self.stock_sampler(&ourselves, choice);
-        let mut mechanisms =
-            Mechanisms { shim: Shim::ABSENT, sampler, thp: None, splitting_frees: false };
+        let mut thp = Thp::default();
         if let Some(madvise) = self.record("promote", Madvise::probe(&ourselves)) {
             let freeing = self.record("free zero pages", madvise.probe_freeing(&ourselves));
-            mechanisms.splitting_frees = freeing.is_some();
-            mechanisms.thp = Some(Box::new(madvise));
+            thp.splitting_frees = freeing.is_some();
+            thp.mechanism = Some(Box::new(madvise));
         }
-        Ok(mechanisms)
+        Ok(Mechanisms { shim: Shim::ABSENT, sampler, thp })
     }
 
     fn stock_sampler(&mut self, ourselves: &Process, choice: SamplerChoice) -> Box<dyn Sampler> {

@@ -7,9 +7,7 @@ use hugepaged_mmshim::Device;
 use hugepaged_mmshim::abi::{self, Status};
 use hugepaged_types::{Block, Refusal, Region, Span, VmaExclusion};
 
-use crate::batch::Outcome;
-use crate::process::Process;
-use crate::{Error, Result};
+use crate::{Error, Outcome, Process, Result};
 
 const REQUIRED: u64 = abi::CAP_SCAN
     | abi::CAP_PROMOTE

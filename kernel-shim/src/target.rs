@@ -1,10 +1,9 @@
 //! A managed process, with the state that features keep for it between requests.
 
-use crate::Result;
 use crate::overhead::pmu::CounterCache;
-use crate::process::Process;
 use crate::process::identity::Identity;
 use crate::thp::interleave::NodeDeficits;
+use crate::{Process, Result};
 
 #[derive(Debug)]
 pub struct Target {

@@ -11,10 +11,10 @@ use super::sampler::{Detail, Query, Sampler, Scan};
 use crate::mappings::smaps;
 use crate::mappings::vma::{Vma, VmaMap, VmaRange, Vmas};
 use crate::process::kpageflags::KPageFlags;
-use crate::process::{Process, privileges};
+use crate::process::privileges;
 use crate::scratch::Scratch;
 use crate::sys::Advice;
-use crate::{Error, Result};
+use crate::{Error, Process, Result};
 
 /// A pause between two `MADV_COLD` calls, which lets in a writer that waits for the mmap lock.
 const MMAP_LOCK_PAUSE: Duration = Duration::from_micros(20);

@@ -13,9 +13,8 @@ use libbpf_rs::{ErrorKind, MapCore, MapFlags, MapHandle, ObjectBuilder};
 
 use crate::host::PhysicalLayout;
 use crate::mutex::lock;
-use crate::process::Process;
 use crate::scratch::Scratch;
-use crate::{Error, Result, sys};
+use crate::{Error, Process, Result, sys};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/reader.bpf.o"));
 const BTF: &str = "/sys/kernel/btf/vmlinux";

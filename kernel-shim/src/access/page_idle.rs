@@ -6,11 +6,10 @@ use std::os::unix::fs::FileExt;
 
 use hugepaged_types::{Frame, PAGES_PER_REGION};
 
-use crate::process::Process;
 use crate::process::kpageflags::KPageFlags;
 use crate::process::pagemap::Entries;
 use crate::scratch::Scratch;
-use crate::{Error, Result};
+use crate::{Error, Process, Result};
 
 const BITMAP: &str = "/sys/kernel/mm/page_idle/bitmap";
 

@@ -6,11 +6,10 @@ use super::bpf_reader::Reader;
 use super::page_idle::PageIdle;
 use super::residency;
 use super::sampler::{Detail, Query, Sampler, Scan};
-use crate::Result;
 use crate::mappings::vma::{VmaMap, VmaRange, Vmas};
-use crate::process::Process;
 use crate::process::kpageflags::KPageFlags;
 use crate::process::pagemap::{Entries, NextOccupied};
+use crate::{Process, Result};
 
 /// The most regions read in one scan, occupied or not: about 50 ms.
 const REGION_LIMIT: usize = 8192;

@@ -2,9 +2,8 @@
 
 use hugepaged_types::{REGIONS_PER_GIGABYTE, Region, RegionSample, Span};
 
-use crate::Result;
 use crate::mappings::vma::{VmaMap, VmaRange, Vmas};
-use crate::process::Process;
+use crate::{Process, Result};
 
 pub(crate) trait Sampler: Send + Sync {
     fn name(&self) -> &'static str;

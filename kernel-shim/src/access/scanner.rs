@@ -6,11 +6,9 @@ use std::time::Duration;
 use hugepaged_types::{Access, Footprint, Region, RegionSample, ScanResult, Span, VmaExclusion};
 
 use super::sampler::{Detail, Query, Sampler, Scan};
-use crate::Result;
-use crate::batch::Cancel;
 use crate::mappings::vma::VmaMap;
-use crate::process::Process;
 use crate::process::footprint::FootprintReader;
+use crate::{Cancel, Process, Result};
 
 /// How old a map of VMAs may be when it is acted on. The kernel checks the VMA again anyway.
 const VMA_MAP_MAX_AGE: Duration = Duration::from_secs(1);
@@ -97,13 +95,6 @@ impl Scanner {
             spans = spans.iter().filter_map(|span| span.from(resume)).collect();
         }
         Ok(samples)
-    }
-
-    /// A region's state just before or after an action. `None` if the region is empty.
-    pub fn read_exact(&self, process: &Process, region: Region) -> Result<Option<RegionSample>> {
-        let sample = self.read(process, &[region], Detail::Exact)?.pop();
-        process.ensure_alive()?;
-        Ok(sample)
     }
 
     /// Returns the regions whose accessed bits are now clear.

@@ -4,11 +4,9 @@ use hugepaged_mmshim::abi;
 use hugepaged_types::{Access, Bytes, Node, Region, RegionSample, Span, VirtAddr, VmaExclusion};
 
 use super::sampler::{Detail, Query, Sampler, Scan};
-use crate::Result;
 use crate::mappings::smaps;
 use crate::mappings::vma::{VmaMap, VmaRange, Vmas};
-use crate::process::Process;
-use crate::shim::Shim;
+use crate::{Process, Result, Shim};
 
 /// The most ioctls in one scan. Each is bounded, so this bounds the scan.
 const CALL_LIMIT: usize = 4096;

@@ -3,9 +3,7 @@
 use hugepaged_types::{MigratedToNode, Node, Region, VirtAddr};
 use nix::errno::Errno;
 
-use crate::batch::Cancel;
-use crate::process::Process;
-use crate::{Error, Result, sys};
+use crate::{Context, Error, Process, Result, sys};
 
 /// The resident pages of the region that are not on `node`.
 fn misplaced_pages(process: &Process, region: Region, node: Node) -> Result<Vec<VirtAddr>> {
@@ -13,14 +11,11 @@ fn misplaced_pages(process: &Process, region: Region, node: Node) -> Result<Vec<
     Ok(pages.filter(|&(_, actual)| actual != node).map(|(page, _)| page).collect())
 }
 
-pub(crate) fn migrate_to_node(
-    process: &Process,
-    regions: &[(Region, Node)],
-    cancel: &Cancel,
-) -> Result<MigratedToNode> {
+pub(crate) fn to_node(cx: &Context<'_>, regions: &[(Region, Node)]) -> Result<MigratedToNode> {
+    let process = cx.process;
     let count = |pages: &[VirtAddr]| u32::try_from(pages.len()).unwrap_or(u32::MAX);
     let mut total = MigratedToNode::default();
-    for &(region, node) in regions.iter().take_while(|_| !cancel.is_cancelled()) {
+    for &(region, node) in regions.iter().take_while(|_| !cx.cancel.is_cancelled()) {
         let before = misplaced_pages(process, region, node)?;
         if before.is_empty() {
             continue;

@@ -6,10 +6,8 @@ use hugepaged_types::{
     Level, Node, Region, Table, TableCensus, TableCursor, TableMove, TablesMoved, VirtAddr,
 };
 
-use crate::Result;
-use crate::host::Topology;
-use crate::process::Process;
-use crate::shim::{Shim, outcome_of, process_error};
+use crate::shim::{outcome_of, process_error};
+use crate::{Context, Result, Shim};
 
 const LEVELS: [(u8, Level); 4] = [
     (abi::LEVEL_DEPOSIT, Level::Deposit),
@@ -33,46 +31,39 @@ fn table_of((table, children): (&abi::Table, &[u16])) -> Option<Table> {
     })
 }
 
-pub(crate) struct PageTables {
-    pub shim: Shim,
-    pub topology: Topology,
+pub(crate) fn count(cx: &Context<'_>, shim: &Shim, from: TableCursor) -> Result<TableCensus> {
+    let device = shim.device()?;
+    let end = Region::END.start().0;
+    let census = device
+        .census(cx.process.pidfd(), from.0..end, cx.topology.node_limit(), usize::MAX)
+        .map_err(process_error("MMSHIM_IOC_CENSUS"))?;
+    Ok(TableCensus {
+        tables: census.tables().filter_map(table_of).collect(),
+        next: (census.next != end).then_some(TableCursor(census.next)),
+    })
 }
 
-impl PageTables {
-    pub fn count(&self, process: &Process, from: TableCursor) -> Result<TableCensus> {
-        let device = self.shim.device()?;
-        let end = Region::END.start().0;
-        let census = device
-            .census(process.pidfd(), from.0..end, self.topology.node_limit(), usize::MAX)
-            .map_err(process_error("MMSHIM_IOC_CENSUS"))?;
-        Ok(TableCensus {
-            tables: census.tables().filter_map(table_of).collect(),
-            next: (census.next != end).then_some(TableCursor(census.next)),
-        })
-    }
-
-    pub fn migrate(
-        &self,
-        process: &Process,
-        moves: &[TableMove],
-        to_pool: bool,
-    ) -> Result<TablesMoved> {
-        process.ensure_alive()?;
-        let device = self.shim.device()?;
-        let item = |table: &TableMove| abi::Migration {
-            addr: table.address.0,
-            level: LEVELS[table.level as usize].0,
-            node: table.to.0.cast_signed(),
-            ..Default::default()
-        };
-        let mut items: Vec<_> = moves.iter().map(item).collect();
-        let migrate = if to_pool { Device::pool_tables } else { Device::migrate_tables };
-        migrate(device, process.pidfd(), &mut items)
-            .map_err(process_error("MMSHIM_IOC_MIGRATE_TABLES"))?;
-        let tried = items.iter().filter(|item| Status::from(item.status) != Status::AlreadyThere);
-        Ok(TablesMoved {
-            tables: items.iter().map(|item| u64::from(item.moved)).sum(),
-            refusals: tried.filter_map(|item| outcome_of(item.status).err()).collect(),
-        })
-    }
+pub(crate) fn migrate(
+    cx: &Context<'_>,
+    shim: &Shim,
+    moves: &[TableMove],
+    to_pool: bool,
+) -> Result<TablesMoved> {
+    cx.process.ensure_alive()?;
+    let device = shim.device()?;
+    let item = |table: &TableMove| abi::Migration {
+        addr: table.address.0,
+        level: LEVELS[table.level as usize].0,
+        node: table.to.0.cast_signed(),
+        ..Default::default()
+    };
+    let mut items: Vec<_> = moves.iter().map(item).collect();
+    let migrate = if to_pool { Device::pool_tables } else { Device::migrate_tables };
+    migrate(device, cx.process.pidfd(), &mut items)
+        .map_err(process_error("MMSHIM_IOC_MIGRATE_TABLES"))?;
+    let tried = items.iter().filter(|item| Status::from(item.status) != Status::AlreadyThere);
+    Ok(TablesMoved {
+        tables: items.iter().map(|item| u64::from(item.moved)).sum(),
+        refusals: tried.filter_map(|item| outcome_of(item.status).err()).collect(),
+    })
 }

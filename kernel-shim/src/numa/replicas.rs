@@ -11,9 +11,8 @@ use hugepaged_types::{
 
 use crate::host::Topology;
 use crate::host::affinity::AffineThread;
-use crate::process::Process;
-use crate::shim::{Shim, process_error};
-use crate::{Error, Result};
+use crate::shim::process_error;
+use crate::{Context, Error, Result, Shim};
 
 /// The node of each replica, and the replica of each CPU.
 fn encode(layout: &ReplicaLayout, topology: &Topology) -> (Vec<i32>, Vec<u8>) {
@@ -53,65 +52,65 @@ fn progress_of(Replicas { status, items, next }: Replicas) -> ReplicaCensus {
     ReplicaCensus { refusal, next: (next != VirtAddr(0)).then_some(next), ..census_of(items) }
 }
 
-pub(crate) struct Replicator {
-    pub shim: Shim,
-    pub topology: Topology,
+pub(crate) fn execute(
+    cx: &Context<'_>,
+    shim: &Shim,
+    request: &ReplicaRequest,
+) -> Result<ReplicaCensus> {
+    cx.process.ensure_alive()?;
+    let device = shim.device()?;
+    let pidfd = cx.process.pidfd();
+    let result = match *request {
+        ReplicaRequest::Query => device.replicas(pidfd).map(census_of),
+        ReplicaRequest::Start { ref layout, max_tables } => {
+            let (nodes, groups_by_cpu) = encode(layout, cx.topology);
+            device.start_replicas(pidfd, &nodes, &groups_by_cpu, max_tables).map(progress_of)
+        }
+        ReplicaRequest::Fill { from, max_tables } => {
+            device.fill_replicas(pidfd, from, max_tables).map(progress_of)
+        }
+        ReplicaRequest::Stop => device.stop_replicas(pidfd).map(|()| ReplicaCensus::default()),
+    };
+    let mut census = match result {
+        Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
+            ReplicaCensus { refusal: Some(ReplicaRefusal::Busy), ..Default::default() }
+        }
+        result => result.map_err(process_error("MMSHIM_IOC_REPLICATE"))?,
+    };
+    // On a host with several nodes, scans tell where the threads run.
+    if matches!(request, ReplicaRequest::Query | ReplicaRequest::Start { .. })
+        && !cx.topology.has_several_nodes()
+    {
+        census.running_on = cx.process.recent_cpus(&cx.process.threads()).collect();
+    }
+    Ok(census)
 }
 
-impl Replicator {
-    pub fn execute(&self, process: &Process, request: &ReplicaRequest) -> Result<ReplicaCensus> {
-        process.ensure_alive()?;
-        let device = self.shim.device()?;
-        let pidfd = process.pidfd();
-        let result = match *request {
-            ReplicaRequest::Query => device.replicas(pidfd).map(census_of),
-            ReplicaRequest::Start { ref layout, max_tables } => {
-                let (nodes, groups_by_cpu) = encode(layout, &self.topology);
-                device.start_replicas(pidfd, &nodes, &groups_by_cpu, max_tables).map(progress_of)
-            }
-            ReplicaRequest::Fill { from, max_tables } => {
-                device.fill_replicas(pidfd, from, max_tables).map(progress_of)
-            }
-            ReplicaRequest::Stop => device.stop_replicas(pidfd).map(|()| ReplicaCensus::default()),
+/// Resizes one group's share of the pool, which one call may not finish, and lists all groups'.
+pub(crate) fn resize_and_list_pool(
+    shim: &Shim,
+    resize: Option<&GroupResize>,
+) -> Result<Vec<GroupBlock>> {
+    let device = shim.device()?;
+    if let Some(GroupResize { group, blocks, writers }) = resize {
+        // The calling CPU is the first to write new blocks, so the call runs on the group's CPUs.
+        let resize = || device.resize_group_pool(group.0, *blocks);
+        let resized = if writers.is_empty() {
+            resize()
+        } else {
+            thread::scope(|scope| AffineThread::spawn(scope, writers, resize)?.join())?
         };
-        let mut census = match result {
-            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
-                ReplicaCensus { refusal: Some(ReplicaRefusal::Busy), ..Default::default() }
-            }
-            result => result.map_err(process_error("MMSHIM_IOC_REPLICATE"))?,
-        };
-        // On a host with several nodes, scans tell where the threads run.
-        if matches!(request, ReplicaRequest::Query | ReplicaRequest::Start { .. })
-            && !self.topology.has_several_nodes()
-        {
-            census.running_on = process.recent_cpus(&process.threads()).collect();
-        }
-        Ok(census)
+        resized.map_err(Error::call("MMSHIM_IOC_RESIZE_POOL"))?;
     }
-
-    /// Resizes one group's share of the pool, which one call may not finish, and lists all groups'.
-    pub fn resize_and_list_pool(&self, resize: Option<&GroupResize>) -> Result<Vec<GroupBlock>> {
-        let device = self.shim.device()?;
-        if let Some(GroupResize { group, blocks, writers }) = resize {
-            // The calling CPU is the first to write new blocks, so the call runs on the group's CPUs.
-            let resize = || device.resize_group_pool(group.0, *blocks);
-            let resized = if writers.is_empty() {
-                resize()
-            } else {
-                thread::scope(|scope| AffineThread::spawn(scope, writers, resize)?.join())?
-            };
-            resized.map_err(Error::call("MMSHIM_IOC_RESIZE_POOL"))?;
-        }
-        let block = |pooled: &abi::Pooled| {
-            Some(GroupBlock {
-                block: Block::containing(Frame(pooled.frame)),
-                group: Group(pooled.node.try_into().ok()?),
-                free_pages: pooled.free.try_into().ok()?,
-            })
-        };
-        let all = device.group_pools().map_err(Error::call("MMSHIM_IOC_LIST_POOL"))?;
-        Ok(all.iter().filter_map(block).collect())
-    }
+    let block = |pooled: &abi::Pooled| {
+        Some(GroupBlock {
+            block: Block::containing(Frame(pooled.frame)),
+            group: Group(pooled.node.try_into().ok()?),
+            free_pages: pooled.free.try_into().ok()?,
+        })
+    };
+    let all = device.group_pools().map_err(Error::call("MMSHIM_IOC_LIST_POOL"))?;
+    Ok(all.iter().filter_map(block).collect())
 }
 
 #[cfg(test)]

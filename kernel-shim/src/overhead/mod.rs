@@ -1,5 +1,5 @@
 //! Measures a process's MMU overhead, with the PMU or from accessed bits.
 
+pub mod accessed_bits;
 mod events;
-pub mod meter;
 pub mod pmu;

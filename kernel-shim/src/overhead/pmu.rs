@@ -15,9 +15,8 @@ use perf_event::{Builder, CountAndTime, Counter};
 
 use super::events;
 use crate::mutex::lock;
-use crate::process::Process;
 use crate::scratch::Scratch;
-use crate::{Error, Result};
+use crate::{Error, Process, Result};
 
 const MAX_DESCRIPTORS: usize = 4096;
 const MAX_THREADS_AT_ONCE: usize = 64;

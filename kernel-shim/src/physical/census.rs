@@ -12,29 +12,22 @@ use hugepaged_types::{Bytes, Gigabyte, GigabyteId, Node};
 use procfs::PhysicalPageFlags as Flags;
 
 use crate::host::read_zones;
-use crate::shim::Shim;
-use crate::{Error, Result};
+use crate::{Error, Result, Shim};
 
-pub(crate) struct FrameCensus {
-    pub shim: Shim,
-}
-
-impl FrameCensus {
-    pub fn gigabytes(&self) -> Result<Vec<Gigabyte>> {
-        let Ok(device) = self.shim.device() else { return read_kpageflags(Path::new("/")) };
-        let counts = device.gigabytes().map_err(Error::call("MMSHIM_IOC_FRAMES"))?;
-        let gigabyte = |counts: &abi::Gigabyte| Gigabyte {
-            node: counts.node.try_into().ok().map(Node),
-            free: Bytes::pages(counts.free),
-            movable: Bytes::pages(counts.movable),
-            unmovable: Bytes::pages(counts.unmovable),
-            held: Bytes::pages(counts.held),
-            clean: Bytes::pages(counts.clean),
-            is_mapped: counts.flags & abi::GIGABYTE_MAPPED != 0,
-            unmovable_blocks: counts.spoilt,
-        };
-        Ok(counts.iter().map(gigabyte).collect())
-    }
+pub(crate) fn gigabytes(shim: &Shim) -> Result<Vec<Gigabyte>> {
+    let Ok(device) = shim.device() else { return read_kpageflags(Path::new("/")) };
+    let counts = device.gigabytes().map_err(Error::call("MMSHIM_IOC_FRAMES"))?;
+    let gigabyte = |counts: &abi::Gigabyte| Gigabyte {
+        node: counts.node.try_into().ok().map(Node),
+        free: Bytes::pages(counts.free),
+        movable: Bytes::pages(counts.movable),
+        unmovable: Bytes::pages(counts.unmovable),
+        held: Bytes::pages(counts.held),
+        clean: Bytes::pages(counts.clean),
+        is_mapped: counts.flags & abi::GIGABYTE_MAPPED != 0,
+        unmovable_blocks: counts.spoilt,
+    };
+    Ok(counts.iter().map(gigabyte).collect())
 }
 
 fn count(frames: impl Iterator<Item = Flags>) -> Gigabyte {

@@ -1,18 +1,14 @@
 //! The frames that a process's pages lie in, and so how contiguous its memory is.
 
-use std::sync::Arc;
-
 use hugepaged_mmshim::{Device, abi};
 use hugepaged_types::{
     Block, Frame, LayoutSlice, Node, PAGES_PER_REGION, Region, RegionLayout, RegionSample, Run,
     RunLengths, Span, VirtAddr, VmaExclusion,
 };
 
-use crate::Result;
-use crate::access::scanner::Scanner;
-use crate::process::Process;
 use crate::process::pagemap::Entry;
-use crate::shim::{Shim, process_error};
+use crate::shim::process_error;
+use crate::{Context, Process, Result, Shim};
 
 /// Resident pages that are contiguous both virtually and physically.
 #[derive(Clone, Copy, Debug)]
@@ -22,37 +18,30 @@ struct Extent {
     node: Option<Node>,
 }
 
-pub(crate) struct Locator {
-    pub shim: Shim,
-    pub scanner: Arc<Scanner>,
-}
-
-impl Locator {
-    /// `None` if PFNs are hidden from us.
-    pub fn locate(
-        &self,
-        process: &Process,
-        from: Region,
-        limit: usize,
-    ) -> Result<Option<LayoutSlice>> {
-        let (scan, map) = self.scanner.slice(process, from, limit)?;
-        let mut runs = RunLengths::default();
-        let mut regions = Vec::new();
-        for sample in &scan.samples {
-            let extents = match self.shim.device() {
-                Ok(device) => Some(extents_from_shim(device, process, sample)?),
-                Err(_) => extents_from_pagemap(process, sample)?,
-            };
-            let Some(extents) = extents else { return Ok(None) };
-            extents.iter().for_each(|extent| runs.push(extent.run));
-            let may_move =
-                !matches!(sample.exclusion, Some(VmaExclusion::Stack | VmaExclusion::Userfaultfd));
-            if may_move && let Some(range) = map.range_of(sample.region) {
-                regions.push(describe(sample, range.span, &extents));
-            }
+/// `None` if PFNs are hidden from us.
+pub(crate) fn locate(
+    cx: &Context<'_>,
+    shim: &Shim,
+    from: Region,
+    limit: usize,
+) -> Result<Option<LayoutSlice>> {
+    let (scan, map) = cx.scanner.slice(cx.process, from, limit)?;
+    let mut runs = RunLengths::default();
+    let mut regions = Vec::new();
+    for sample in &scan.samples {
+        let extents = match shim.device() {
+            Ok(device) => Some(extents_from_shim(device, cx.process, sample)?),
+            Err(_) => extents_from_pagemap(cx.process, sample)?,
+        };
+        let Some(extents) = extents else { return Ok(None) };
+        extents.iter().for_each(|extent| runs.push(extent.run));
+        let may_move =
+            !matches!(sample.exclusion, Some(VmaExclusion::Stack | VmaExclusion::Userfaultfd));
+        if may_move && let Some(range) = map.range_of(sample.region) {
+            regions.push(describe(sample, range.span, &extents));
         }
-        Ok(Some(LayoutSlice { next: scan.resume.unwrap_or(Region::END), runs, regions }))
     }
+    Ok(Some(LayoutSlice { next: scan.resume.unwrap_or(Region::END), runs, regions }))
 }
 
 fn extents_from_shim(

@@ -5,57 +5,48 @@ use std::time::{Duration, Instant};
 use hugepaged_mmshim::abi;
 use hugepaged_types::{MoveRequest, MoveResult, PAGES_PER_REGION};
 
-use crate::Result;
-use crate::batch::Cancel;
-use crate::process::Process;
-use crate::shim::{Shim, process_error};
+use crate::shim::process_error;
+use crate::{Context, Result, Shim};
 
 /// A batch of moves ends early after this long, so that the process's other requests get a turn.
 const BATCH_TIME: Duration = Duration::from_millis(100);
 
-pub(crate) struct PageMover {
-    pub shim: Shim,
-}
-
-impl PageMover {
-    pub fn move_pages(
-        &self,
-        process: &Process,
-        request: &MoveRequest,
-        cancel: &Cancel,
-    ) -> Result<Vec<MoveResult>> {
-        let started = Instant::now();
-        let device = self.shim.device()?;
-        let own = if request.displaces_own { abi::MOVE_EXCHANGE_OWN } else { 0 };
-        let flags = abi::MOVE_EXCHANGE | abi::MOVE_EVICT | own;
-        let mut results = Vec::new();
-        for &(region, block) in &request.regions {
-            if cancel.is_cancelled() || started.elapsed() >= BATCH_TIME {
-                break;
-            }
-            process.ensure_alive()?;
-            let mut items = [abi::Move {
-                addr: region.start().0,
-                frame: block.start().0,
-                nr_pages: PAGES_PER_REGION,
-                ..Default::default()
-            }];
-            let moved = device.move_pages(process.pidfd(), &mut items, flags);
-            moved.map_err(process_error("MMSHIM_IOC_MOVE"))?;
-            let [item] = items;
-            results.push(MoveResult {
-                region,
-                moved: item.moved,
-                exchanged: item.exchanged,
-                displaced: item.displaced,
-                evicted: item.evicted,
-                pinned: item.pinned,
-                unmovable: item.unmovable,
-                busy: item.busy,
-                shared: item.shared,
-                occupied: item.occupied,
-            });
+pub(crate) fn move_pages(
+    cx: &Context<'_>,
+    shim: &Shim,
+    request: &MoveRequest,
+) -> Result<Vec<MoveResult>> {
+    let started = Instant::now();
+    let device = shim.device()?;
+    let own = if request.displaces_own { abi::MOVE_EXCHANGE_OWN } else { 0 };
+    let flags = abi::MOVE_EXCHANGE | abi::MOVE_EVICT | own;
+    let mut results = Vec::new();
+    for &(region, block) in &request.regions {
+        if cx.cancel.is_cancelled() || started.elapsed() >= BATCH_TIME {
+            break;
         }
-        Ok(results)
+        cx.process.ensure_alive()?;
+        let mut items = [abi::Move {
+            addr: region.start().0,
+            frame: block.start().0,
+            nr_pages: PAGES_PER_REGION,
+            ..Default::default()
+        }];
+        let moved = device.move_pages(cx.process.pidfd(), &mut items, flags);
+        moved.map_err(process_error("MMSHIM_IOC_MOVE"))?;
+        let [item] = items;
+        results.push(MoveResult {
+            region,
+            moved: item.moved,
+            exchanged: item.exchanged,
+            displaced: item.displaced,
+            evicted: item.evicted,
+            pinned: item.pinned,
+            unmovable: item.unmovable,
+            busy: item.busy,
+            shared: item.shared,
+            occupied: item.occupied,
+        });
     }
+    Ok(results)
 }

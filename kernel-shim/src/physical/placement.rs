@@ -1,115 +1,98 @@
 //! Moves huge pages into blocks of our reserve, and maps 512 adjacent ones as a 1 GiB page.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use hugepaged_mmshim::abi;
 use hugepaged_types::{ActionResult, Placement, Refusal, Region};
 
-use crate::Result;
-use crate::access::scanner::Scanner;
-use crate::batch::{Cancel, Outcome, run_batch};
-use crate::process::Process;
-use crate::shim::{Shim, item_at, outcome_of, process_error};
+use crate::shim::{item_at, outcome_of, process_error};
+use crate::{Context, Outcome, Process, Result, Shim};
 
-pub(crate) struct Placer {
-    pub shim: Shim,
-    pub scanner: Arc<Scanner>,
+pub(crate) fn place(
+    cx: &Context<'_>,
+    shim: &Shim,
+    placements: &[Placement],
+) -> Result<Vec<ActionResult>> {
+    let place_one = |placement: Placement| {
+        if !may_move(cx, placement.region)? {
+            return Ok(Err(Refusal::NotHuge));
+        }
+        let item = item_at(placement.region);
+        let item = shim.place(cx.process, item, placement.block, abi::PROMOTE_NO_RECLAIM)?;
+        verify(cx.process, placement, outcome_of(item.status).map(|()| 0))
+    };
+    cx.run_batch(placements, |placement| placement.region, place_one)
 }
 
-impl Placer {
-    pub fn place(
-        &self,
-        process: &Process,
-        placements: &[Placement],
-        cancel: &Cancel,
-    ) -> Result<Vec<ActionResult>> {
-        let place = |placement: Placement| {
-            if !self.may_move(process, placement.region)? {
-                return Ok(Err(Refusal::NotHuge));
+/// As [`place`], in a guest whose host exchanges the blocks' backing instead of a copy.
+/// Each outcome is the pages that the host moved.
+pub(crate) fn trade(
+    cx: &Context<'_>,
+    shim: &Shim,
+    placements: &[Placement],
+) -> Result<Vec<ActionResult>> {
+    let started = Instant::now();
+    let mut movable = Vec::new();
+    let mut items = Vec::new();
+    for &placement in placements.iter().take_while(|_| !cx.cancel.is_cancelled()) {
+        let Placement { region, block } = placement;
+        if may_move(cx, region)? {
+            movable.push(placement);
+            items.push(abi::Placement { item: item_at(region), frame: block.start().0 });
+        }
+    }
+    let device = shim.device()?;
+    let flags = abi::PROMOTE_NO_RECLAIM | abi::PLACE_TRADE;
+    for batch in items.chunks_mut(abi::MAX_TRADES as usize) {
+        device
+            .place(cx.process.pidfd(), batch, flags)
+            .map_err(process_error("MMSHIM_IOC_PLACE"))?;
+    }
+    let took = started.elapsed() / placements.len().max(1).try_into().unwrap_or(u32::MAX);
+    let result = |&placement: &Placement| {
+        let outcome = match movable.iter().position(|other| *other == placement) {
+            Some(index) => {
+                let item = items[index].item;
+                verify(cx.process, placement, outcome_of(item.status).map(|()| item.pages))?
             }
-            let item = item_at(placement.region);
-            let item = self.shim.place(process, item, placement.block, abi::PROMOTE_NO_RECLAIM)?;
-            verify(process, placement, outcome_of(item.status).map(|()| 0))
+            None if cx.cancel.is_cancelled() => Err(Refusal::Cancelled),
+            None => Err(Refusal::NotHuge),
         };
-        run_batch(placements, |placement| placement.region, cancel, place)
-    }
+        Ok(ActionResult { region: placement.region, outcome, took })
+    };
+    placements.iter().map(result).collect()
+}
 
-    /// As [`Self::place`], in a guest whose host exchanges the blocks' backing instead of a copy.
-    /// Each outcome is the pages that the host moved.
-    pub fn trade(
-        &self,
-        process: &Process,
-        placements: &[Placement],
-        cancel: &Cancel,
-    ) -> Result<Vec<ActionResult>> {
-        let started = Instant::now();
-        let mut movable = Vec::new();
-        let mut items = Vec::new();
-        for &placement in placements.iter().take_while(|_| !cancel.is_cancelled()) {
-            let Placement { region, block } = placement;
-            if self.may_move(process, region)? {
-                movable.push(placement);
-                items.push(abi::Placement { item: item_at(region), frame: block.start().0 });
-            }
-        }
-        let device = self.shim.device()?;
-        let flags = abi::PROMOTE_NO_RECLAIM | abi::PLACE_TRADE;
-        for batch in items.chunks_mut(abi::MAX_TRADES as usize) {
-            device
-                .place(process.pidfd(), batch, flags)
-                .map_err(process_error("MMSHIM_IOC_PLACE"))?;
-        }
-        let took = started.elapsed() / placements.len().max(1).try_into().unwrap_or(u32::MAX);
-        let result = |&placement: &Placement| {
-            let outcome = match movable.iter().position(|other| *other == placement) {
-                Some(index) => {
-                    let item = items[index].item;
-                    verify(process, placement, outcome_of(item.status).map(|()| item.pages))?
-                }
-                None if cancel.is_cancelled() => Err(Refusal::Cancelled),
-                None => Err(Refusal::NotHuge),
-            };
-            Ok(ActionResult { region: placement.region, outcome, took })
-        };
-        placements.iter().map(result).collect()
-    }
+/// Only a huge page may move: placing base pages would be a promotion, which no budget has
+/// allowed. A lazily freed page may not, since its copy would be dirty.
+fn may_move(cx: &Context<'_>, region: Region) -> Result<bool> {
+    Ok(cx.sample(region)?.is_some_and(|sample| sample.huge && sample.lazy_free == 0))
+}
 
-    /// Only a huge page may move: placing base pages would be a promotion, which no budget has
-    /// allowed. A lazily freed page may not, since its copy would be dirty.
-    fn may_move(&self, process: &Process, region: Region) -> Result<bool> {
-        let sample = self.scanner.read_exact(process, region)?;
-        Ok(sample.is_some_and(|sample| sample.huge && sample.lazy_free == 0))
+/// Maps the gigabyte at `head` with one PUD leaf if `gigantic`, or else with 512 PMDs.
+pub(crate) fn set_gigantic(
+    cx: &Context<'_>,
+    shim: &Shim,
+    head: Region,
+    gigantic: bool,
+) -> Result<ActionResult> {
+    let started = Instant::now();
+    let device = shim.device()?;
+    cx.process.ensure_alive()?;
+    let mut items = [item_at(head)];
+    let pidfd = cx.process.pidfd();
+    if gigantic {
+        device.attach(pidfd, &mut items).map_err(process_error("MMSHIM_IOC_ATTACH"))?;
+    } else {
+        device.detach(pidfd, &mut items).map_err(process_error("MMSHIM_IOC_DETACH"))?;
     }
-
-    /// Maps the gigabyte at `head` with one PUD leaf if `gigantic`, or else with 512 PMDs.
-    pub fn set_gigantic(
-        &self,
-        process: &Process,
-        head: Region,
-        gigantic: bool,
-    ) -> Result<ActionResult> {
-        let started = Instant::now();
-        let device = self.shim.device()?;
-        process.ensure_alive()?;
-        let mut items = [item_at(head)];
-        if gigantic {
-            device
-                .attach(process.pidfd(), &mut items)
-                .map_err(process_error("MMSHIM_IOC_ATTACH"))?;
-        } else {
-            device
-                .detach(process.pidfd(), &mut items)
-                .map_err(process_error("MMSHIM_IOC_DETACH"))?;
-        }
-        let is_gigantic = self.scanner.read_exact(process, head)?.is_some_and(|it| it.gigantic);
-        let outcome = if is_gigantic == gigantic {
-            Ok(0)
-        } else {
-            outcome_of(items[0].status).and(Err(Refusal::Unexplained))
-        };
-        Ok(ActionResult { region: head, outcome, took: started.elapsed() })
-    }
+    let is_gigantic = cx.sample(head)?.is_some_and(|it| it.gigantic);
+    let outcome = if is_gigantic == gigantic {
+        Ok(0)
+    } else {
+        outcome_of(items[0].status).and(Err(Refusal::Unexplained))
+    };
+    Ok(ActionResult { region: head, outcome, took: started.elapsed() })
 }
 
 /// Corrects the kernel's reported outcome by the frame that pagemap shows now.

@@ -4,10 +4,8 @@ pub mod claims;
 pub mod exit;
 pub mod footprint;
 pub mod forks;
-mod handle;
+pub mod handle;
 pub mod identity;
 pub mod kpageflags;
 pub mod pagemap;
 pub mod privileges;
-
-pub(crate) use handle::Process;

@@ -2,7 +2,6 @@
 //! read again just before its action, and success is what the page tables show afterwards.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use hugepaged_types::{
     ActionResult, Destination, NodeSet, PAGES_PER_REGION, PromotionRequest, Refusal, Region,
@@ -11,16 +10,13 @@ use hugepaged_types::{
 
 use super::interleave::{self, NodeDeficits, PagesByNode};
 use super::mechanism::ThpMechanism;
-use crate::access::scanner::Scanner;
-use crate::batch::{Cancel, Outcome, run_batch};
-use crate::process::Process;
-use crate::{Error, Result, host};
+use crate::{Context, Error, Outcome, Result, host};
 
+#[derive(Default)]
 pub(crate) struct Thp {
     pub mechanism: Option<Box<dyn ThpMechanism>>,
-    pub scanner: Arc<Scanner>,
-    /// Whether the host has several NUMA nodes.
-    pub is_numa: bool,
+    /// Whether splitting a huge page frees its zero-filled base pages.
+    pub splitting_frees: bool,
 }
 
 impl Thp {
@@ -32,25 +28,26 @@ impl Thp {
 
     pub fn promote(
         &self,
-        process: &Process,
+        cx: &Context<'_>,
         deficits: &NodeDeficits,
         requests: &[PromotionRequest],
-        cancel: &Cancel,
     ) -> Result<Vec<ActionResult>> {
-        let full_nodes = if self.is_numa { Some(host::full_nodes(Path::new("/"))?) } else { None };
-        let promote = |request| self.promote_one(process, deficits, request, full_nodes);
-        run_batch(requests, |request| request.region, cancel, promote)
+        let is_numa = cx.topology.has_several_nodes();
+        let full_nodes = if is_numa { Some(host::full_nodes(Path::new("/"))?) } else { None };
+        let promote = |request| self.promote_one(cx, deficits, request, full_nodes);
+        cx.run_batch(requests, |request| request.region, promote)
     }
 
     /// `full_nodes` is `None` on a host with one node.
     fn promote_one(
         &self,
-        process: &Process,
+        cx: &Context<'_>,
         deficits: &NodeDeficits,
         request: PromotionRequest,
         full_nodes: Option<NodeSet>,
     ) -> Result<Outcome> {
-        let sample = || self.scanner.read_exact(process, request.region);
+        let process = cx.process;
+        let sample = || cx.sample(request.region);
         let holes = match check_promotion(sample()?, request) {
             Ok(holes) => holes,
             refused => return Ok(refused),
@@ -75,30 +72,25 @@ impl Thp {
         Ok(match outcome {
             Ok(filled) if sample()?.is_some_and(|after| after.huge) => Ok(filled.unwrap_or(holes)),
             Ok(_) | Err(Refusal::Unexplained) => {
-                if self.scanner.footprints.read(process)?.thp_disabled {
+                if cx.scanner.footprints.read(process)?.thp_disabled {
                     return Ok(Err(Refusal::ThpDisabled));
                 }
                 // The VMA's flags may have changed since they were read.
                 process.smaps.invalidate();
-                self.scanner.fresh_vma_map(process)?;
+                cx.scanner.fresh_vma_map(process)?;
                 check_promotion(sample()?, request).and(Err(Refusal::Unexplained))
             }
             Err(refusal) => Err(refusal),
         })
     }
 
-    pub fn demote(
-        &self,
-        process: &Process,
-        regions: &[Region],
-        cancel: &Cancel,
-    ) -> Result<Vec<ActionResult>> {
+    pub fn demote(&self, cx: &Context<'_>, regions: &[Region]) -> Result<Vec<ActionResult>> {
         let demote = |region| {
-            if let Err(refusal) = check_split(self.scanner.read_exact(process, region)?) {
+            if let Err(refusal) = check_split(cx.sample(region)?) {
                 return Ok(Err(refusal));
             }
-            let outcome = self.mechanism()?.split(process, region)?;
-            Ok(match self.scanner.read_exact(process, region)? {
+            let outcome = self.mechanism()?.split(cx.process, region)?;
+            Ok(match cx.sample(region)? {
                 // `MADV_COLD` reports success also when references keep the page whole.
                 Some(RegionSample { huge: true, .. }) => outcome.and(Err(Refusal::Pinned)),
                 after => {
@@ -109,21 +101,20 @@ impl Thp {
                 }
             })
         };
-        run_batch(regions, |region| region, cancel, demote)
+        cx.run_batch(regions, |region| region, demote)
     }
 
     pub fn count_zeroes(
         &self,
-        process: &Process,
+        cx: &Context<'_>,
         regions: &[Region],
         is_exact: bool,
-        cancel: &Cancel,
     ) -> Result<Vec<ZeroCount>> {
-        let count = |region| match check_split(self.scanner.read_exact(process, region)?) {
-            Ok(()) => self.mechanism()?.count_zeroes(process, region, is_exact),
+        let count = |region| match check_split(cx.sample(region)?) {
+            Ok(()) => self.mechanism()?.count_zeroes(cx.process, region, is_exact),
             Err(refusal) => Ok(Err(refusal)),
         };
-        let results = run_batch(regions, |region| region, cancel, count)?;
+        let results = cx.run_batch(regions, |region| region, count)?;
         Ok(results.iter().map(|it| ZeroCount { region: it.region, pages: it.outcome }).collect())
     }
 }

@@ -8,10 +8,8 @@ use std::sync::Mutex;
 
 use hugepaged_types::{Node, NodeSet, PAGES_PER_REGION, Refusal, Region};
 
-use crate::batch::Outcome;
 use crate::mutex::lock;
-use crate::process::Process;
-use crate::{Result, sys};
+use crate::{Outcome, Process, Result, sys};
 
 const REGION: i64 = PAGES_PER_REGION as i64;
 /// A region with fewer pages off its main node belongs on that node.

@@ -3,13 +3,12 @@
 use hugepaged_types::{Bytes, PromotionRequest, Refusal, Region};
 use nix::errno::Errno;
 
-use super::mechanism::ThpMechanism;
+use super::mechanism::{ReportedPages, ThpMechanism};
 use super::zero_filled;
-use crate::batch::Outcome;
-use crate::process::{Process, privileges};
+use crate::process::privileges;
 use crate::scratch::Scratch;
 use crate::sys::Advice;
-use crate::{Error, Result};
+use crate::{Error, Outcome, Process, Result};
 
 pub(crate) struct Madvise;
 
@@ -43,11 +42,7 @@ impl Madvise {
 }
 
 impl ThpMechanism for Madvise {
-    fn collapse(
-        &self,
-        process: &Process,
-        request: PromotionRequest,
-    ) -> Result<Outcome<Option<u16>>> {
+    fn collapse(&self, process: &Process, request: PromotionRequest) -> Result<ReportedPages> {
         let region = request.region;
         Ok(match process.madvise(region, Bytes::REGION, Advice::Collapse)? {
             Ok(()) => Ok(None),
@@ -69,7 +64,7 @@ impl ThpMechanism for Madvise {
     }
 
     /// `MADV_COLD` on a part of a huge page makes the kernel split it.
-    fn split(&self, process: &Process, region: Region) -> Result<Outcome<Option<u16>>> {
+    fn split(&self, process: &Process, region: Region) -> Result<ReportedPages> {
         Ok(match process.madvise(region, Bytes::PAGE, Advice::Cold)? {
             Ok(()) => Ok(None),
             Err(Errno::EINVAL) => Err(Refusal::Locked),

@@ -2,23 +2,18 @@
 
 use hugepaged_types::{PromotionRequest, Region};
 
-use crate::Result;
-use crate::batch::Outcome;
-use crate::process::Process;
+use crate::{Outcome, Process, Result};
+
+/// The pages that an action filled or freed, if the kernel tells.
+pub(crate) type ReportedPages = Outcome<Option<u16>>;
 
 pub(crate) trait ThpMechanism: Send + Sync {
-    /// Returns the holes that were filled, if the kernel tells.
-    fn collapse(
-        &self,
-        process: &Process,
-        request: PromotionRequest,
-    ) -> Result<Outcome<Option<u16>>>;
+    fn collapse(&self, process: &Process, request: PromotionRequest) -> Result<ReportedPages>;
 
     /// Whether a collapse picks its NUMA node without regard to the memory policy.
     fn ignores_mempolicy(&self) -> bool;
 
-    /// Returns the zero-filled pages that were freed, if the kernel tells.
-    fn split(&self, process: &Process, region: Region) -> Result<Outcome<Option<u16>>>;
+    fn split(&self, process: &Process, region: Region) -> Result<ReportedPages>;
 
     /// Counts the zero-filled pages of a private huge page, perhaps by a sample unless `is_exact`.
     fn count_zeroes(&self, process: &Process, region: Region, is_exact: bool) -> Result<Outcome>;

@@ -12,13 +12,10 @@ use hugepaged_types::{
 use nix::errno::Errno;
 use procfs::PhysicalPageFlags as Flags;
 
-use crate::access::scanner::Scanner;
-use crate::batch::{Cancel, run_batch};
-use crate::process::Process;
 use crate::process::kpageflags::KPageFlags;
 use crate::process::pagemap::{Entries, NextOccupied, maps_whole_block};
 use crate::sys::{self, Advice};
-use crate::{Error, Result};
+use crate::{Context, Error, Process, Result};
 
 const KPAGECOUNT: &str = "/proc/kpagecount";
 
@@ -63,7 +60,8 @@ fn pte_mapped(process: &Process, region: Region, flags: &KPageFlags) -> Result<V
         let mut mapcounts = [0u64; PAGES_PER_REGION as usize];
         file.read_exact_at(bytemuck::cast_slice_mut(&mut mapcounts), block.start().0 * 8)
             .map_err(Error::file(KPAGECOUNT))?;
-        // After `mremap` a huge page may straddle two regions. It counts where its first mapped page is.
+        // After `mremap` a huge page may straddle two regions. It counts in that of its first
+        // mapped page.
         let first = (block.start().0..).zip(mapcounts).find(|&(_, count)| count > 0);
         let counts_here = first
             .is_some_and(|(first, _)| entries.iter().any(|it| it.frame() == Some(Frame(first))));
@@ -99,15 +97,11 @@ pub(crate) fn find(process: &Process, regions: &[Region]) -> Result<Vec<PartialP
 }
 
 /// Each outcome is the zero-filled pages that the kernel freed as well.
-pub(crate) fn split(
-    scanner: &Scanner,
-    process: &Process,
-    regions: &[Region],
-    cancel: &Cancel,
-) -> Result<Vec<ActionResult>> {
+pub(crate) fn split(cx: &Context<'_>, regions: &[Region]) -> Result<Vec<ActionResult>> {
     let flags = KPageFlags::open();
+    let process = cx.process;
     let split_region = |region| {
-        if let Some(exclusion) = scanner.recent_vma_map(process)?.split_exclusion(region) {
+        if let Some(exclusion) = cx.scanner.recent_vma_map(process)?.split_exclusion(region) {
             return Ok(Err(Refusal::Excluded(exclusion)));
         }
         let pages = pte_mapped(process, region, &flags)?;
@@ -134,5 +128,5 @@ pub(crate) fn split(
             Err(failure)
         })
     };
-    run_batch(regions, |region| region, cancel, split_region)
+    cx.run_batch(regions, |region| region, split_region)
 }

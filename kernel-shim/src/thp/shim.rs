@@ -3,24 +3,18 @@
 use hugepaged_mmshim::abi;
 use hugepaged_types::{Destination, PromotionRequest, Refusal, Region, Span};
 
-use super::mechanism::ThpMechanism;
-use crate::Result;
-use crate::batch::Outcome;
-use crate::process::Process;
-use crate::shim::{Shim, item_at, outcome_of, process_error};
+use super::mechanism::{ReportedPages, ThpMechanism};
+use crate::shim::{item_at, outcome_of, process_error};
+use crate::{Outcome, Process, Result, Shim};
 
 pub(crate) struct ShimThp(pub Shim);
 
-fn pages_of(item: abi::Item) -> Outcome<Option<u16>> {
+fn pages_of(item: abi::Item) -> ReportedPages {
     outcome_of(item.status).map(|()| Some(item.pages))
 }
 
 impl ThpMechanism for ShimThp {
-    fn collapse(
-        &self,
-        process: &Process,
-        request: PromotionRequest,
-    ) -> Result<Outcome<Option<u16>>> {
+    fn collapse(&self, process: &Process, request: PromotionRequest) -> Result<ReportedPages> {
         let item = abi::Item { max_holes: request.max_holes, ..item_at(request.region) };
         let flags = if request.may_reclaim { 0 } else { abi::PROMOTE_NO_RECLAIM };
         match request.site {
@@ -46,7 +40,7 @@ impl ThpMechanism for ShimThp {
         false
     }
 
-    fn split(&self, process: &Process, region: Region) -> Result<Outcome<Option<u16>>> {
+    fn split(&self, process: &Process, region: Region) -> Result<ReportedPages> {
         let mut items = [item_at(region)];
         let demoted = self.0.device()?.demote(process.pidfd(), &mut items);
         demoted.map_err(process_error("MMSHIM_IOC_DEMOTE"))?;

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use hugepaged_types::{PAGES_PER_REGION, Region};
 
-use crate::process::Process;
+use crate::Process;
 
 /// A huge page costs this many reads, and three times as many more if they disagree.
 const FIRST_SAMPLE: u16 = 16;

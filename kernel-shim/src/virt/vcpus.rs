@@ -2,8 +2,8 @@
 
 use hugepaged_types::{Cpu, MAX_CPUS, Node, VcpuNodes};
 
+use crate::Process;
 use crate::host::Topology;
-use crate::process::Process;
 
 /// QEMU names its vCPU threads `CPU 0/KVM` and so on, with `-name debug-threads=on`.
 fn vcpu_number(thread_name: &str) -> Option<usize> {
