@@ -159,114 +159,110 @@ impl Backend {
         let Target { process, counters, node_deficits } = target;
         let Self { scanner, topology, thp, .. } = self;
         let cx = &Context { process, scanner, topology, cancel };
-        match request {
-            Request::Scan { from, limit } => {
-                scanner.scan(process, *from, *limit).map(Reply::Scanned)
-            }
+        Ok(match request {
+            Request::Scan { from, limit } => Reply::Scanned(scanner.scan(process, *from, *limit)?),
             Request::ClearAccessed(regions) | Request::ClearAccessedNoSplit(regions) => {
                 let no_split = matches!(request, Request::ClearAccessedNoSplit(_));
-                scanner.clear_accessed(process, regions, no_split, cancel).map(Reply::Cleared)
+                Reply::Cleared(scanner.clear_accessed(process, regions, no_split, cancel)?)
             }
             Request::ReadAccessed(regions) => {
-                scanner.read(process, regions, Detail::Access).map(Reply::Read)
+                Reply::Read(scanner.read(process, regions, Detail::Access)?)
             }
-            Request::MeasureOverhead { regions, window, no_split } => {
+            Request::MeasureOverhead { regions, window, no_split } => Reply::Measured(
                 match self.pmu.as_ref().and_then(|pmu| pmu.measure(process, counters)) {
-                    Some(counted) => Ok(Reply::Measured(counted)),
-                    None => {
-                        accessed_bits::measure(cx, regions, *window, *no_split).map(Reply::Measured)
-                    }
-                }
-            }
+                    Some(counted) => counted,
+                    None => accessed_bits::measure(cx, regions, *window, *no_split)?,
+                },
+            ),
             Request::StopCounting => {
                 counters.close();
-                Ok(Reply::CountingStopped)
+                Reply::CountingStopped
             }
             Request::Promote(requests) => {
-                thp.promote(cx, node_deficits, requests).map(Reply::Promoted)
+                Reply::Promoted(thp.promote(cx, node_deficits, requests)?)
             }
-            Request::Demote(regions) => thp.demote(cx, regions).map(Reply::Demoted),
+            Request::Demote(regions) => Reply::Demoted(thp.demote(cx, regions)?),
             Request::CountZeroes(regions) | Request::CountAllZeroes(regions) => {
                 let is_exact = matches!(request, Request::CountAllZeroes(_));
-                thp.count_zeroes(cx, regions, is_exact).map(Reply::Zeroes)
+                Reply::Zeroes(thp.count_zeroes(cx, regions, is_exact)?)
             }
             Request::FindPartial(regions) => {
-                partially_mapped::find(process, regions).map(Reply::Partial)
+                Reply::Partial(partially_mapped::find(process, regions)?)
             }
             Request::SplitPartial(regions) => {
-                partially_mapped::split(cx, regions).map(Reply::PartialSplit)
+                Reply::PartialSplit(partially_mapped::split(cx, regions)?)
             }
             Request::OverrideThp(settings) => {
                 let granted = overrides::apply(&self.overrides, process, *settings)?;
-                Ok(granted.map_or(Reply::ThpOverridden, Reply::FaultsGranted))
+                granted.map_or(Reply::ThpOverridden, Reply::FaultsGranted)
             }
             Request::Place(placements) => {
-                placement::place(cx, &self.reserve, placements).map(Reply::Placed)
+                Reply::Placed(placement::place(cx, &self.reserve, placements)?)
             }
             Request::Trade(placements) => {
-                placement::trade(cx, &self.reserve, placements).map(Reply::Placed)
+                Reply::Placed(placement::trade(cx, &self.reserve, placements)?)
             }
             Request::Attach(head) => {
-                placement::set_gigantic(cx, &self.reserve, *head, true).map(Reply::Attached)
+                Reply::Attached(placement::set_gigantic(cx, &self.reserve, *head, true)?)
             }
             Request::Detach(head) => {
-                placement::set_gigantic(cx, &self.reserve, *head, false).map(Reply::Detached)
+                Reply::Detached(placement::set_gigantic(cx, &self.reserve, *head, false)?)
             }
             Request::Locate { from, limit } => {
-                locate::locate(cx, &self.moves, *from, *limit).map(Reply::Located)
+                Reply::Located(locate::locate(cx, &self.moves, *from, *limit)?)
             }
-            Request::Move(request) => moves::move_pages(cx, &self.moves, request).map(Reply::Moved),
+            Request::Move(request) => Reply::Moved(moves::move_pages(cx, &self.moves, request)?),
             Request::MigrateToNode(regions) => {
-                migrate::to_node(cx, regions).map(Reply::MigratedToNode)
+                Reply::MigratedToNode(migrate::to_node(cx, regions)?)
             }
             Request::CountTables(from) => {
-                page_tables::count(cx, &self.page_tables, *from).map(Reply::Tables)
+                Reply::Tables(page_tables::count(cx, &self.page_tables, *from)?)
             }
             Request::MigrateTables(moves) | Request::PoolTables(moves) => {
                 let to_pool = matches!(request, Request::PoolTables(_));
-                page_tables::migrate(cx, &self.page_tables, moves, to_pool).map(Reply::TablesMoved)
+                Reply::TablesMoved(page_tables::migrate(cx, &self.page_tables, moves, to_pool)?)
             }
             Request::Replicate(request) => {
-                replicas::execute(cx, &self.replicas, request).map(Reply::Replicas)
+                Reply::Replicas(replicas::execute(cx, &self.replicas, request)?)
             }
-            Request::Guest(request) => ept::execute(cx, &self.ept, *request).map(Reply::Guest),
-            Request::LocateVcpus => Ok(Reply::Vcpus(vcpus::locate(process, topology))),
-        }
+            Request::Guest(request) => Reply::Guest(ept::execute(cx, &self.ept, *request)?),
+            Request::LocateVcpus => Reply::Vcpus(vcpus::locate(process, topology)),
+        })
     }
 
     fn dispatch_on_frames(&self, request: &FrameRequest) -> Result<FrameReply> {
         let root = Path::new("/");
-        match *request {
-            FrameRequest::Count => Ok(FrameReply::Counted(Census {
+        Ok(match *request {
+            FrameRequest::Count => FrameReply::Counted(Census {
                 gigabytes: census::gigabytes(&self.shim)?,
                 zones: host::read_node_ranges(root)?,
-            })),
+            }),
             FrameRequest::Evacuate(ref step) => {
-                reserve::evacuate(&self.reserve, step).map(FrameReply::Evacuated)
+                FrameReply::Evacuated(reserve::evacuate(&self.reserve, step)?)
             }
             FrameRequest::Zero { gigabyte, blocks } => {
-                reserve::zero(&self.reserve, gigabyte, blocks).map(FrameReply::Reserved)
+                FrameReply::Reserved(reserve::zero(&self.reserve, gigabyte, blocks)?)
             }
             FrameRequest::Release(gigabyte) => {
-                reserve::release(&self.reserve, gigabyte).map(FrameReply::Reserved)
+                FrameReply::Reserved(reserve::release(&self.reserve, gigabyte)?)
             }
             FrameRequest::ReserveBlocks { node, blocks, zero } => {
-                reserve::resize(&self.reserve, node, blocks, zero).map(FrameReply::Reserved)
+                FrameReply::Reserved(reserve::resize(&self.reserve, node, blocks, zero)?)
             }
             FrameRequest::PoolTables(size) => {
-                table_pool::resize_and_list(&self.table_pool, size).map(FrameReply::TablePool)
+                FrameReply::TablePool(table_pool::resize_and_list(&self.table_pool, size)?)
             }
             FrameRequest::PoolGroups(ref resize) => {
-                replicas::resize_and_list_pool(&self.replicas, resize.as_ref())
-                    .map(FrameReply::GroupPool)
+                let blocks = replicas::resize_and_list_pool(&self.replicas, resize.as_ref())?;
+                FrameReply::GroupPool(blocks)
             }
             FrameRequest::ZeroFreePages { from, blocks } => {
-                free_pages::zero(&self.free_pages, from, blocks).map(FrameReply::FreePagesZeroed)
+                FrameReply::FreePagesZeroed(free_pages::zero(&self.free_pages, from, blocks)?)
             }
-            FrameRequest::ListCpus => host::online_cpus(root).map(FrameReply::Cpus),
+            FrameRequest::ListCpus => FrameReply::Cpus(host::online_cpus(root)?),
             FrameRequest::TimeTransfers(ref pairs) => {
-                Ok(FrameReply::Transfers(cache_latency::time_transfers(pairs)))
+                FrameReply::Transfers(cache_latency::time_transfers(pairs))
             }
-        }
+        })
     }
 }

@@ -42,7 +42,7 @@ impl Context<'_> {
                 match act(item) {
                     Ok(outcome) => outcome,
                     Err(error) if results.is_empty() => return Err(error),
-                    // Earlier results must still be reported. The next request meets the error again.
+                    // Earlier results must be reported. The next request meets the error again.
                     Err(_) => Err(Refusal::Cancelled),
                 }
             };

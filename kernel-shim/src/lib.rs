@@ -5,13 +5,11 @@
 
 mod access;
 mod backend;
-mod cancel;
 mod context;
 mod error;
 pub mod host;
 pub mod launch;
 mod mappings;
-mod mutex;
 mod numa;
 mod overhead;
 mod parse;
@@ -20,6 +18,7 @@ mod probe;
 mod process;
 mod scratch;
 mod shim;
+mod sync;
 mod sys;
 mod target;
 mod thp;
@@ -31,11 +30,11 @@ use process::handle::Process;
 use shim::Shim;
 
 pub use backend::Backend;
-pub use cancel::Cancel;
 pub use error::{Error, Result};
 pub use host::affinity::keep_off_isolated_cpus;
 pub use hugepaged_types::{CounterChoice, Options, SamplerChoice};
 pub use probe::Capability;
 pub use process::identity::Identity;
 pub use process::{claims, exit, forks};
+pub use sync::Cancel;
 pub use target::Target;

@@ -6,11 +6,9 @@ use crate::access::bpf::BpfSampler;
 use crate::access::page_idle::PageIdle;
 use crate::access::pagemap::PagemapSampler;
 use crate::access::sampler::Sampler;
-use crate::access::shim::ShimSampler;
 use crate::overhead::pmu::Pmu;
 use crate::thp::actions::Thp;
 use crate::thp::madvise::Madvise;
-use crate::thp::shim::ShimThp;
 use crate::{Error, Process, Result, Shim};
 
 /// The result of one probe.
@@ -43,11 +41,8 @@ impl Probes {
         let mechanisms = match &opened {
             Some(Ok(shim)) => Mechanisms {
                 shim: shim.clone(),
-                sampler: Box::new(ShimSampler(shim.clone())),
-                thp: Thp {
-                    mechanism: Some(Box::new(ShimThp(shim.clone()))),
-                    splitting_frees: true,
-                },
+                sampler: Box::new(shim.clone()),
+                thp: Thp { mechanism: Some(Box::new(shim.clone())), splitting_frees: true },
             },
             Some(Err(_)) | None => self.stock_mechanisms(choice)?,
         };

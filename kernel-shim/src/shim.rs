@@ -57,7 +57,7 @@ impl Shim {
     }
 
     /// Up to `limit` occupied regions, and the region to resume at.
-    pub fn scan(
+    pub fn scan_span(
         &self,
         process: &Process,
         span: Span,

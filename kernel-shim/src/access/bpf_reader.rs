@@ -12,8 +12,8 @@ use libbpf_rs::btf::{Btf, types};
 use libbpf_rs::{ErrorKind, MapCore, MapFlags, MapHandle, ObjectBuilder};
 
 use crate::host::PhysicalLayout;
-use crate::mutex::lock;
 use crate::scratch::Scratch;
+use crate::sync::lock;
 use crate::{Error, Process, Result, sys};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/reader.bpf.o"));
@@ -78,7 +78,7 @@ pub(super) struct VmaReport {
     pub only_advised: u16,
 }
 
-/// The walk's maps, which serve one caller at a time. A walk takes no lock, so no caller waits long.
+/// The walk's maps serve one caller at a time. A walk takes no lock, so no caller waits long.
 struct Walker {
     request: MapHandle,
     physical: PhysicalLayout,

@@ -7,4 +7,4 @@ pub mod pagemap;
 mod residency;
 pub mod sampler;
 pub mod scanner;
-pub mod shim;
+mod shim;

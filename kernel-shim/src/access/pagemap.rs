@@ -17,7 +17,7 @@ const REGION_LIMIT: usize = 8192;
 pub(crate) struct PagemapSampler {
     page_idle: Option<PageIdle>,
     flags: KPageFlags,
-    /// BPF serves only to see `PR_THP_DISABLE_EXCEPT_ADVISED`, where the config has chosen this sampler.
+    /// BPF serves here only to detect `PR_THP_DISABLE_EXCEPT_ADVISED`.
     reader: Option<Reader>,
 }
 
@@ -28,8 +28,8 @@ impl PagemapSampler {
         Self { page_idle, flags: KPageFlags::open(), reader }
     }
 
-    /// A frame's `MADV_FREE` mark counts while its VMA has any lazily freed page, which only `smaps`
-    /// tells. So pages that were written again may pass for lazily free, and never the reverse.
+    /// A frame's `MADV_FREE` mark counts while `smaps` shows any lazily freed page in its VMA.
+    /// So pages that were written again may pass for lazily free, and never the reverse.
     fn lazy_free(
         &self,
         process: &Process,

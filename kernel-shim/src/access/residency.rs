@@ -43,7 +43,7 @@ pub(super) fn count_huge(region: Region, first: Entry, flags: &KPageFlags) -> Op
     })
 }
 
-/// For kernels without `PAGEMAP_SCAN`. A PTE-mapped huge page passes too.
+/// Detects a huge page without `PAGEMAP_SCAN`. A PTE-mapped one passes too.
 pub(super) fn appears_huge(entries: &Entries, flags: &KPageFlags) -> bool {
     maps_whole_block(entries) && flags.has(entries[0].frame(), Flags::THP | Flags::ZERO_PAGE)
 }

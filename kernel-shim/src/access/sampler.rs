@@ -48,7 +48,7 @@ pub(crate) struct Query<'a> {
 
 impl Query<'_> {
     /// Calls `step` on the rest of each span, until `limit` or `max_steps` is reached. A step adds
-    /// its samples, and returns the region to resume at, or `None` if the rest of the span is empty.
+    /// its samples, and returns the region to resume at, or `None` if it found nothing more.
     pub fn walk(
         &self,
         max_steps: usize,

@@ -31,7 +31,7 @@ impl Scanner {
         let mut scan = self.sampler.scan(process, query)?;
         scan.samples.retain_mut(|sample| {
             let Some(range) = query.map.range_of(sample.region) else { return false };
-            // Only the map knows of thread stacks. Otherwise the sampler's exclusion is the fresher.
+            // Only the map knows of thread stacks. Otherwise the sampler's exclusion is newer.
             if range.exclusion == Some(VmaExclusion::Stack) || sample.exclusion.is_none() {
                 sample.exclusion = range.exclusion;
             }

@@ -11,9 +11,7 @@ use crate::{Process, Result, Shim};
 /// The most ioctls in one scan. Each is bounded, so this bounds the scan.
 const CALL_LIMIT: usize = 4096;
 
-pub(crate) struct ShimSampler(pub Shim);
-
-impl Sampler for ShimSampler {
+impl Sampler for Shim {
     fn name(&self) -> &'static str {
         "shim"
     }
@@ -29,7 +27,7 @@ impl Sampler for ShimSampler {
         query.walk(CALL_LIMIT, |span, samples| {
             let regions = usize::try_from(span.length()).unwrap_or(usize::MAX);
             let limit = regions.min(query.limit - samples.len());
-            let (reports, next) = self.0.scan(process, span, flags, limit)?;
+            let (reports, next) = self.scan_span(process, span, flags, limit)?;
             samples.extend(reports.iter().map(|report| sample_of(report, with_access)));
             Ok(Some(next))
         })
@@ -40,7 +38,7 @@ impl Sampler for ShimSampler {
     }
 
     fn clear_accessed(&self, process: &Process, region: Region) -> Result<bool> {
-        let (reports, _) = self.0.scan(process, Span::single(region), abi::SCAN_CLEAR, 1)?;
+        let (reports, _) = self.scan_span(process, Span::single(region), abi::SCAN_CLEAR, 1)?;
         Ok(!reports.is_empty())
     }
 }

@@ -44,14 +44,11 @@ impl<'scope, T: Send + 'scope> AffineThread<'scope, T> {
         work: impl FnOnce() -> T + Send + 'scope,
     ) -> Result<Self> {
         let set = set_of(cpus)?;
-        let affine_work = move || {
+        let run = move || {
             sched_setaffinity(Pid::from_raw(0), &set).map_err(Error::call("sched_setaffinity"))?;
             Ok(work())
         };
-        thread::Builder::new()
-            .spawn_scoped(scope, affine_work)
-            .map(Self)
-            .map_err(Error::call("clone"))
+        thread::Builder::new().spawn_scoped(scope, run).map(Self).map_err(Error::call("clone"))
     }
 
     pub fn join(self) -> Result<T> {

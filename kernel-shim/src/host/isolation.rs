@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use hugepaged_types::Cpu;
 
-use crate::mutex::lock;
 use crate::parse::{numbers_in, read_text};
+use crate::sync::lock;
 
 /// The CPUs of `isolcpus=`, of `nohz_full=`, and of cpuset partitions, which change at run time.
 const LISTS: [&str; 3] = [

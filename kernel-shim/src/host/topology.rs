@@ -8,7 +8,7 @@ use hugepaged_types::{Cpu, MAX_CPUS, Node};
 use crate::Result;
 use crate::parse::{numbers_in, read_text};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct Topology {
     nodes: Vec<Node>,
     node_of_cpu: BTreeMap<Cpu, Node>,

@@ -35,7 +35,7 @@ pub(crate) fn full_nodes(root: &Path) -> Result<NodeSet> {
             pages("nr_free_pages").saturating_sub(pages("low") + protected.unwrap_or(0));
         memory.file_cache += pages("nr_active_file") + pages("nr_inactive_file");
     }
-    let host_has_plenty = nodes.values().any(|memory| memory.spare > memory.managed / 4);
+    let host_has_plenty = nodes.values().any(|node| node.spare > node.managed / 4);
     let is_full = |memory: &NodeMemory| {
         memory.spare < MARGIN.whole_pages()
             && (host_has_plenty || memory.file_cache < memory.managed / 8)

@@ -12,8 +12,8 @@ use hugepaged_types::{Region, VirtAddr};
 use super::vma::{Vma, Vmas, vm};
 use crate::Result;
 use crate::host::ThpMode;
-use crate::mutex::lock;
 use crate::parse::{field, read_text};
+use crate::sync::lock;
 
 /// Flags can change with no trace in `maps`, so `smaps` is read again after this long.
 const MAX_AGE: Duration = Duration::from_secs(2);

@@ -1,12 +1,6 @@
 //! VMAs, and the map of their whole regions that scans go by.
 
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
-
 use hugepaged_types::{Bytes, Region, Span, VirtAddr, VmaExclusion};
-
-use crate::Result;
-use crate::mutex::lock;
 
 /// An inaccessible mapping up to this size may be the guard below a thread's stack.
 const MAX_GUARD: Bytes = Bytes::mib(1);
@@ -149,7 +143,7 @@ impl VmaMap {
             // From glibc 2.42 on, the guard is a PTE marker in the stack's own VMA.
             let is_guarded = has_guard_vma || is_marker(vma.start);
 
-            // The kernel merges a stack with a similar VMA above it, so a stack ends at its thread's
+            // The kernel merges a stack with a similar VMA above, so a stack ends at its thread's
             // descriptor, not at the end of its VMA.
             let mut stack_end = span.start;
             if is_guarded && !vma.has_userfaultfd() {
@@ -178,27 +172,6 @@ impl VmaMap {
     pub fn range_of(&self, region: Region) -> Option<&VmaRange> {
         let index = self.ranges.partition_point(|range| range.span.end <= region);
         self.ranges.get(index).filter(|range| range.span.contains(region))
-    }
-}
-
-#[derive(Debug, Default)]
-pub(crate) struct VmaMapCache(Mutex<Option<(Instant, Arc<VmaMap>)>>);
-
-impl VmaMapCache {
-    pub fn get(
-        &self,
-        max_age: Duration,
-        read: impl FnOnce() -> Result<VmaMap>,
-    ) -> Result<Arc<VmaMap>> {
-        let mut latest = lock(&self.0);
-        if let Some((read_at, map)) = &*latest
-            && read_at.elapsed() < max_age
-        {
-            return Ok(Arc::clone(map));
-        }
-        let map = Arc::new(read()?);
-        *latest = Some((Instant::now(), Arc::clone(&map)));
-        Ok(map)
     }
 }
 

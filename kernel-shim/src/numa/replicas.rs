@@ -25,7 +25,9 @@ fn encode(layout: &ReplicaLayout, topology: &Topology) -> (Vec<i32>, Vec<u8>) {
     let length = cpus_by_group.iter().flatten().max().map_or(0, |last| usize::from(last.0) + 1);
     let mut groups_by_cpu = vec![abi::NO_GROUP; length];
     for (group, cpus) in (0..abi::NO_GROUP).zip(cpus_by_group) {
-        cpus.into_iter().for_each(|cpu| groups_by_cpu[usize::from(cpu.0)] = group);
+        for cpu in cpus {
+            groups_by_cpu[usize::from(cpu.0)] = group;
+        }
     }
     (nodes, groups_by_cpu)
 }

@@ -14,8 +14,8 @@ use hugepaged_types::{Measurement, PAGES_PER_REGION, PerfEvent, WalkEvents, Walk
 use perf_event::{Builder, CountAndTime, Counter};
 
 use super::events;
-use crate::mutex::lock;
 use crate::scratch::Scratch;
+use crate::sync::lock;
 use crate::{Error, Process, Result};
 
 const MAX_DESCRIPTORS: usize = 4096;

@@ -71,7 +71,7 @@ fn read_kpageflags(root: &Path) -> Result<Vec<Gigabyte>> {
     for id in (0..).map(GigabyteId) {
         bytes.clear();
         let mut part = (&file).take(Bytes::GIGABYTE.whole_pages() * 8);
-        // The file refuses reads of less than whole words, which a buffer of the part's size avoids.
+        // The file refuses reads of partial words, which a buffer of the part's size avoids.
         bytes.reserve_exact(1 << 21);
         if part.read_to_end(&mut bytes).map_err(Error::file(&path))? == 0 {
             break;

@@ -18,7 +18,7 @@ struct Extent {
     node: Option<Node>,
 }
 
-/// `None` if PFNs are hidden from us.
+/// The frames of about `limit` occupied regions. `None` if PFNs are hidden from us.
 pub(crate) fn locate(
     cx: &Context<'_>,
     shim: &Shim,
@@ -26,12 +26,13 @@ pub(crate) fn locate(
     limit: usize,
 ) -> Result<Option<LayoutSlice>> {
     let (scan, map) = cx.scanner.slice(cx.process, from, limit)?;
+    let device = shim.device().ok();
     let mut runs = RunLengths::default();
     let mut regions = Vec::new();
     for sample in &scan.samples {
-        let extents = match shim.device() {
-            Ok(device) => Some(extents_from_shim(device, cx.process, sample)?),
-            Err(_) => extents_from_pagemap(cx.process, sample)?,
+        let extents = match device {
+            Some(device) => Some(shim_extents(device, cx.process, sample)?),
+            None => pagemap_extents(cx.process, sample)?,
         };
         let Some(extents) = extents else { return Ok(None) };
         extents.iter().for_each(|extent| runs.push(extent.run));
@@ -44,11 +45,7 @@ pub(crate) fn locate(
     Ok(Some(LayoutSlice { next: scan.resume.unwrap_or(Region::END), runs, regions }))
 }
 
-fn extents_from_shim(
-    device: &Device,
-    process: &Process,
-    sample: &RegionSample,
-) -> Result<Vec<Extent>> {
+fn shim_extents(device: &Device, process: &Process, sample: &RegionSample) -> Result<Vec<Extent>> {
     let mut cursor = sample.region.start();
     let end = sample.region.next().start();
     let limit = if sample.huge { 1 } else { PAGES_PER_REGION.into() };
@@ -71,7 +68,7 @@ fn extents_from_shim(
 }
 
 /// `None` if PFNs are hidden from us.
-fn extents_from_pagemap(process: &Process, sample: &RegionSample) -> Result<Option<Vec<Extent>>> {
+fn pagemap_extents(process: &Process, sample: &RegionSample) -> Result<Option<Vec<Extent>>> {
     let start = sample.region.start();
     let (entries, pages) = if sample.huge {
         (vec![process.pagemap.entry(start)?], PAGES_PER_REGION.into())

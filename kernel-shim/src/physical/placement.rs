@@ -44,9 +44,8 @@ pub(crate) fn trade(
     let device = shim.device()?;
     let flags = abi::PROMOTE_NO_RECLAIM | abi::PLACE_TRADE;
     for batch in items.chunks_mut(abi::MAX_TRADES as usize) {
-        device
-            .place(cx.process.pidfd(), batch, flags)
-            .map_err(process_error("MMSHIM_IOC_PLACE"))?;
+        let placed = device.place(cx.process.pidfd(), batch, flags);
+        placed.map_err(process_error("MMSHIM_IOC_PLACE"))?;
     }
     let took = started.elapsed() / placements.len().max(1).try_into().unwrap_or(u32::MAX);
     let result = |&placement: &Placement| {

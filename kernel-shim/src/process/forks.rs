@@ -14,7 +14,7 @@ use crate::{Error, Result};
 
 /// The inode of the first PID namespace, whose numbers the events use.
 const PROC_PID_INIT_INO: u64 = 0xEFFF_FFFC;
-/// The socket buffer holds some 20,000 forks between two reads. The kernel allocates only what is queued.
+/// The socket buffer holds some 20,000 forks. The kernel allocates only what is queued.
 const BUFFER_BYTES: usize = 8 << 20;
 
 /// `struct nlmsghdr`, then `struct cn_msg`.

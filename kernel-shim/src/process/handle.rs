@@ -2,9 +2,9 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use hugepaged_types::{Bytes, Cpu, Node, PAGES_PER_REGION, Region, VirtAddr};
 use nix::errno::Errno;
@@ -14,8 +14,9 @@ use procfs::process::Stat;
 use super::identity::{Identity, threads_of};
 use super::pagemap::{Entry, Pagemap};
 use crate::mappings::smaps::SmapsCache;
-use crate::mappings::vma::{VmaMap, VmaMapCache, Vmas};
+use crate::mappings::vma::{VmaMap, Vmas};
 use crate::parse::read_text;
+use crate::sync::lock;
 use crate::sys::{self, Advice};
 use crate::{Error, Result};
 
@@ -27,7 +28,7 @@ pub(crate) struct Process {
     /// The open pagemap stays bound to the address space that it was opened on.
     pub pagemap: Pagemap,
     pub smaps: SmapsCache,
-    vma_map: VmaMapCache,
+    vma_map: Mutex<Option<(Instant, Arc<VmaMap>)>>,
 }
 
 impl Process {
@@ -48,7 +49,7 @@ impl Process {
             thread: thread.into(),
             pagemap: pagemap?,
             smaps: SmapsCache::default(),
-            vma_map: VmaMapCache::default(),
+            vma_map: Mutex::default(),
         })
     }
 
@@ -93,8 +94,16 @@ impl Process {
         max_age: Duration,
         read: impl FnOnce() -> Result<Vmas>,
     ) -> Result<Arc<VmaMap>> {
+        let mut latest = lock(&self.vma_map);
+        if let Some((read_at, map)) = &*latest
+            && read_at.elapsed() < max_age
+        {
+            return Ok(Arc::clone(map));
+        }
         let is_marker = |page| self.pagemap.entry(page).is_ok_and(Entry::is_swapped);
-        self.vma_map.get(max_age, || Ok(VmaMap::new(&read()?, is_marker, || self.stack_tops())))
+        let map = Arc::new(VmaMap::new(&read()?, is_marker, || self.stack_tops()));
+        *latest = Some((Instant::now(), Arc::clone(&map)));
+        Ok(map)
     }
 
     /// The main thread is left out: its descriptor lies beside the heap, not on its stack.

@@ -3,7 +3,7 @@
 use crate::parse::{read_text, text_field};
 use crate::{Error, Result};
 
-/// `process_madvise` on our own memory needs no capability, so no probe would show this one missing.
+/// `process_madvise` on our own memory needs no capability, so no probe would find it missing.
 pub(crate) fn require_cap_sys_nice() -> Result<()> {
     const CAP_SYS_NICE: u32 = 23;
     let status = read_text("/proc/self/status")?;

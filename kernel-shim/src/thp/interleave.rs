@@ -8,13 +8,13 @@ use std::sync::Mutex;
 
 use hugepaged_types::{Node, NodeSet, PAGES_PER_REGION, Refusal, Region};
 
-use crate::mutex::lock;
+use crate::sync::lock;
 use crate::{Outcome, Process, Result, sys};
 
 const REGION: i64 = PAGES_PER_REGION as i64;
 /// A region with fewer pages off its main node belongs on that node.
 const MIN_REMOTE_PAGES: u16 = PAGES_PER_REGION / 8;
-/// A node with a larger deficit is not taking huge pages, and another collapse would only add to it.
+/// A node with a larger deficit is not taking huge pages, so another collapse would add to it.
 const MAX_DEFICIT: i64 = 4 * REGION;
 
 pub(super) type PagesByNode = BTreeMap<Node, u16>;

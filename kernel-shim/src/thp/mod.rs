@@ -6,5 +6,5 @@ pub mod madvise;
 pub mod mechanism;
 pub mod overrides;
 pub mod partially_mapped;
-pub mod shim;
+mod shim;
 mod zero_filled;

@@ -7,31 +7,29 @@ use super::mechanism::{ReportedPages, ThpMechanism};
 use crate::shim::{item_at, outcome_of, process_error};
 use crate::{Outcome, Process, Result, Shim};
 
-pub(crate) struct ShimThp(pub Shim);
-
 fn pages_of(item: abi::Item) -> ReportedPages {
     outcome_of(item.status).map(|()| Some(item.pages))
 }
 
-impl ThpMechanism for ShimThp {
+impl ThpMechanism for Shim {
     fn collapse(&self, process: &Process, request: PromotionRequest) -> Result<ReportedPages> {
         let item = abi::Item { max_holes: request.max_holes, ..item_at(request.region) };
         let flags = if request.may_reclaim { 0 } else { abi::PROMOTE_NO_RECLAIM };
         match request.site {
             Destination::Anywhere => {}
             Destination::Held(block) => {
-                return self.0.place(process, item, block, flags).map(pages_of);
+                return self.place(process, item, block, flags).map(pages_of);
             }
             Destination::Preferred(block) => {
                 let placed =
-                    pages_of(self.0.place(process, item, block, flags | abi::PLACE_CLAIM)?);
+                    pages_of(self.place(process, item, block, flags | abi::PLACE_CLAIM)?);
                 if placed.is_ok() {
                     return Ok(placed);
                 }
             }
         }
         let mut items = [item];
-        let promoted = self.0.device()?.promote(process.pidfd(), &mut items, flags);
+        let promoted = self.device()?.promote(process.pidfd(), &mut items, flags);
         promoted.map_err(process_error("MMSHIM_IOC_PROMOTE"))?;
         Ok(pages_of(items[0]))
     }
@@ -42,13 +40,13 @@ impl ThpMechanism for ShimThp {
 
     fn split(&self, process: &Process, region: Region) -> Result<ReportedPages> {
         let mut items = [item_at(region)];
-        let demoted = self.0.device()?.demote(process.pidfd(), &mut items);
+        let demoted = self.device()?.demote(process.pidfd(), &mut items);
         demoted.map_err(process_error("MMSHIM_IOC_DEMOTE"))?;
         Ok(pages_of(items[0]))
     }
 
     fn count_zeroes(&self, process: &Process, region: Region, _is_exact: bool) -> Result<Outcome> {
-        let (reports, _) = self.0.scan(process, Span::single(region), abi::SCAN_ZEROES, 1)?;
+        let (reports, _) = self.scan_span(process, Span::single(region), abi::SCAN_ZEROES, 1)?;
         Ok(reports.first().map(|report| report.zero).ok_or(Refusal::Unmapped))
     }
 }
