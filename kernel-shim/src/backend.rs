@@ -1,327 +1,268 @@
-//! Carries out requests through whichever mechanisms this kernel offers.
+//! Hands each request to the feature that carries it out.
 
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
+use hugepaged_mmshim::abi;
 use hugepaged_types::{
-    Access, CounterChoice, Footprint, Options, Region, RegionSample, Reply, Request, SamplerChoice,
-    ScanResult, Span, ThpOverride, VmaExclusion, WalkUnit,
+    Census, FrameReply, FrameRequest, Gigabyte, Options, Reply, Request, WalkUnit,
 };
 
-use crate::frames::{Frames, Reserving};
-use crate::guests::{Guests, Scrubbing, TablePool};
-use crate::host::{IsolatedCpus, Topology};
-use crate::layout::Layout;
-use crate::locate::{Locating, Moving};
-use crate::paging::{Governing, Paging, Placing};
-use crate::pmu::Pmu;
-use crate::rehome::rehome;
-use crate::replicas::Replicating;
-use crate::sampling::{Detail, Sampling, Scan};
-use crate::tables::Tables;
-use crate::{Error, Result, Target, shim, stock};
-
-/// How old a layout may be when it is acted on. The kernel checks the mapping again anyway.
-pub(crate) const LAYOUT_MAX_AGE: Duration = Duration::from_secs(1);
-
-/// The result of one probe.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Capability {
-    pub name: &'static str,
-    /// Why it is unavailable, if it is.
-    pub missing: Option<String>,
-}
-
-impl Capability {
-    pub(crate) fn probed<T>(name: &'static str, result: &Result<T>) -> Self {
-        Self { name, missing: result.as_ref().err().map(Error::to_string) }
-    }
-}
-
-/// Stops a batch between two items.
-#[derive(Clone, Debug, Default)]
-pub struct Cancel(Arc<AtomicBool>);
-
-impl Cancel {
-    pub fn cancel(&self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-
-    pub(crate) fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
-    }
-}
-
-pub(crate) fn needs_shim() -> Error {
-    Error::Unsupported("this needs the patched kernel".into())
-}
+use crate::access::sampler::Detail;
+use crate::access::scanner::Scanner;
+use crate::host::{self, Topology};
+use crate::numa::{cache_latency, migrate, page_tables, replicas, table_pool};
+use crate::overhead::accessed_bits;
+use crate::overhead::pmu::Pmu;
+use crate::physical::{census, locate, moves, placement, reserve};
+use crate::probe::{Capability, Mechanisms, Probes};
+use crate::process::footprint::FootprintReader;
+use crate::thp::actions::Thp;
+use crate::thp::{overrides, partially_mapped};
+use crate::virt::{ept, free_pages, vcpus};
+use crate::{Cancel, Context, Result, Shim, Target};
 
 pub struct Backend {
-    pub(crate) name: &'static str,
-    pub(crate) sampling: Box<dyn Sampling>,
-    pub(crate) paging: Option<Box<dyn Paging>>,
-    pub(crate) frames: Box<dyn Frames>,
-    pub(crate) reserving: Option<Box<dyn Reserving>>,
-    pub(crate) placing: Option<Box<dyn Placing>>,
-    pub(crate) locating: Box<dyn Locating>,
-    pub(crate) moving: Option<Box<dyn Moving>>,
-    pub(crate) tables: Option<Box<dyn Tables>>,
-    pub(crate) replicating: Option<Box<dyn Replicating>>,
-    pub(crate) guests: Option<Box<dyn Guests>>,
-    pub(crate) table_pool: Option<Box<dyn TablePool>>,
-    pub(crate) scrubbing: Option<Box<dyn Scrubbing>>,
-    pub(crate) topology: Topology,
-    pub(crate) isolated: IsolatedCpus,
-    /// `process_madvise` finds an address space only through its main thread.
-    pub(crate) needs_main_thread: bool,
-    pub(crate) has_gigantic_pages: bool,
-    pub(crate) governing: Option<Box<dyn Governing>>,
-    pub(crate) splitting_frees: bool,
-    pub(crate) pmu: Option<Pmu>,
-    pub(crate) capabilities: Vec<Capability>,
+    capabilities: Vec<Capability>,
+    topology: Topology,
+    scanner: Scanner,
+    thp: Thp,
+    pmu: Option<Pmu>,
+    shim: Shim,
+    // The shim's optional features. Each handle is absent unless the device has that capability.
+    overrides: Shim,
+    reserve: Shim,
+    moves: Shim,
+    page_tables: Shim,
+    table_pool: Shim,
+    replicas: Shim,
+    ept: Shim,
+    free_pages: Shim,
 }
 
 impl Backend {
     /// Tries each mechanism on our own memory.
     pub fn probe(options: &Options) -> Result<Self> {
-        let mut backend = match (options.sampler == SamplerChoice::Auto).then(shim::probe).flatten()
-        {
-            Some(Ok(backend)) => backend,
-            unusable => {
-                let mut backend = stock::probe(options.sampler)?;
-                backend
-                    .capabilities
-                    .extend(unusable.iter().map(|shim| Capability::probed("shim", shim)));
-                backend
-            }
-        };
-        let pmu = match &options.counters {
-            CounterChoice::Auto => Some(Pmu::probe(None)),
-            CounterChoice::Events(events) => Some(Pmu::probe(Some(events.clone()))),
-            CounterChoice::Off => None,
-        };
-        backend.capabilities.extend(pmu.iter().map(|pmu| Capability::probed("pmu", pmu)));
-        backend.topology = Topology::read(Path::new("/"));
-        backend.pmu = pmu.and_then(Result::ok);
-        Ok(backend)
+        let mut probes = Probes::default();
+        let Mechanisms { shim, sampler, thp } = probes.mechanisms(options.sampler)?;
+        let pmu = probes.pmu(&options.counters);
+        let topology = Topology::read(Path::new("/"));
+        let footprints = FootprintReader::new(topology.clone(), !shim.is_present());
+        Ok(Self {
+            capabilities: probes.0,
+            topology,
+            scanner: Scanner { sampler, footprints },
+            thp,
+            pmu,
+            overrides: shim.with(abi::CAP_GOVERN),
+            reserve: shim.with(abi::CAP_RESERVE),
+            moves: shim.with(abi::CAP_MOVE),
+            page_tables: shim.with(abi::CAP_TABLES),
+            table_pool: shim.with(abi::CAP_TABLE_POOL),
+            replicas: shim.with(abi::CAP_REPLICATE),
+            ept: shim.with(abi::CAP_GUESTS),
+            free_pages: shim.with(abi::CAP_SCRUB),
+            shim,
+        })
     }
 
     pub fn name(&self) -> &'static str {
-        self.name
-    }
-
-    pub fn sampler(&self) -> &'static str {
-        self.sampling.name()
-    }
-
-    pub fn can_promote(&self) -> bool {
-        self.paging.is_some()
-    }
-
-    pub fn can_override_thp(&self) -> bool {
-        self.governing.is_some()
-    }
-
-    pub fn can_reserve(&self) -> bool {
-        self.reserving.is_some()
-    }
-
-    pub fn can_move(&self) -> bool {
-        self.moving.is_some()
-    }
-
-    pub fn has_gigantic_pages(&self) -> bool {
-        self.has_gigantic_pages
-    }
-
-    /// Whether splitting a huge page frees its zero-filled base pages.
-    pub fn splitting_frees(&self) -> bool {
-        self.splitting_frees
-    }
-
-    /// What the PMU counts of page walks, if it does.
-    pub fn walk_unit(&self) -> Option<WalkUnit> {
-        self.pmu.as_ref().map(Pmu::unit)
-    }
-
-    pub fn clearing_deactivates(&self) -> bool {
-        self.sampling.clearing_deactivates()
+        if self.shim.is_present() { "shim" } else { "stock" }
     }
 
     pub fn capabilities(&self) -> &[Capability] {
         &self.capabilities
     }
 
-    /// Blocks for as long as the kernel does.
+    pub fn sampler(&self) -> &'static str {
+        self.scanner.sampler.name()
+    }
+
+    /// Whether clearing accessed bits makes pages look unused to reclaim.
+    pub fn clearing_deactivates(&self) -> bool {
+        self.scanner.sampler.clearing_deactivates()
+    }
+
+    /// What the PMU counts of page walks, if there is a PMU.
+    pub fn walk_unit(&self) -> Option<WalkUnit> {
+        self.pmu.as_ref().map(Pmu::unit)
+    }
+
+    pub fn can_promote(&self) -> bool {
+        self.thp.mechanism.is_some()
+    }
+
+    /// Whether splitting a huge page frees its zero-filled base pages.
+    pub fn splitting_frees(&self) -> bool {
+        self.thp.splitting_frees
+    }
+
+    pub fn can_override_thp(&self) -> bool {
+        self.overrides.is_present()
+    }
+
+    pub fn can_reserve(&self) -> bool {
+        self.reserve.is_present()
+    }
+
+    pub fn has_gigantic_pages(&self) -> bool {
+        self.reserve.with(abi::CAP_GIGANTIC).is_present()
+    }
+
+    pub fn can_move(&self) -> bool {
+        self.moves.is_present()
+    }
+
+    pub fn has_several_nodes(&self) -> bool {
+        self.topology.has_several_nodes()
+    }
+
+    pub fn can_migrate_tables(&self) -> bool {
+        self.page_tables.is_present()
+    }
+
+    pub fn can_pool_tables(&self) -> bool {
+        self.table_pool.is_present()
+    }
+
+    pub fn can_replicate(&self) -> bool {
+        self.replicas.is_present()
+    }
+
+    /// Whether second-level page tables can be placed, and blocks traded.
+    pub fn has_guest_calls(&self) -> bool {
+        self.ept.is_present()
+    }
+
+    pub fn can_zero_free_pages(&self) -> bool {
+        self.free_pages.is_present()
+    }
+
+    /// What each physical gigabyte holds. Blocks while the kernel examines every frame.
+    pub fn gigabytes(&self) -> Result<Vec<Gigabyte>> {
+        census::gigabytes(&self.shim)
+    }
+
+    /// Carries out a request on a process. Blocks for as long as the kernel does.
     pub fn execute(&self, target: &Target, request: &Request, cancel: &Cancel) -> Reply {
-        target.begin_request();
-        let reply = match request {
-            Request::Scan { from, limit } => self.scan(target, *from, *limit).map(Reply::Scanned),
-            Request::ClearAccessed(regions) => {
-                self.clear(target, regions, false, cancel).map(Reply::Cleared)
-            }
-            Request::ClearAccessedNoSplit(regions) => {
-                self.clear(target, regions, true, cancel).map(Reply::Cleared)
+        target.process.begin_request();
+        let reply = self.dispatch(target, request, cancel);
+        // If the process has gone, whatever was read by PID may be another process's.
+        target.process.ensure_alive().and(reply).unwrap_or_else(|error| Reply::Failed(error.into()))
+    }
+
+    /// Carries out a host-wide request. Blocks for as long as the kernel does.
+    pub fn execute_on_frames(&self, request: &FrameRequest) -> FrameReply {
+        self.dispatch_on_frames(request).unwrap_or_else(|error| FrameReply::Failed(error.into()))
+    }
+
+    fn dispatch(&self, target: &Target, request: &Request, cancel: &Cancel) -> Result<Reply> {
+        let Target { process, counters, node_deficits } = target;
+        let Self { scanner, topology, thp, .. } = self;
+        let cx = &Context { process, scanner, topology, cancel };
+        Ok(match request {
+            Request::Scan { from, limit } => Reply::Scanned(scanner.scan(process, *from, *limit)?),
+            Request::ClearAccessed(regions) | Request::ClearAccessedNoSplit(regions) => {
+                let no_split = matches!(request, Request::ClearAccessedNoSplit(_));
+                Reply::Cleared(scanner.clear_accessed(process, regions, no_split, cancel)?)
             }
             Request::ReadAccessed(regions) => {
-                self.read(target, regions, Detail::Access).map(Reply::Read)
+                Reply::Read(scanner.read(process, regions, Detail::Access)?)
             }
-            Request::MeasureOverhead { regions, window, no_split } => {
-                self.measure(target, regions, *window, *no_split, cancel).map(Reply::Measured)
-            }
+            Request::MeasureOverhead { regions, window, no_split } => Reply::Measured(
+                match self.pmu.as_ref().and_then(|pmu| pmu.measure(process, counters)) {
+                    Some(counted) => counted,
+                    None => accessed_bits::measure(cx, regions, *window, *no_split)?,
+                },
+            ),
             Request::StopCounting => {
-                target.counters.close();
-                Ok(Reply::CountingStopped)
+                counters.close();
+                Reply::CountingStopped
             }
-            Request::CountZeroes(regions) => {
-                self.count_zeroes(target, regions, false, cancel).map(Reply::Zeroes)
+            Request::Promote(requests) => {
+                Reply::Promoted(thp.promote(cx, node_deficits, requests)?)
             }
-            Request::CountAllZeroes(regions) => {
-                self.count_zeroes(target, regions, true, cancel).map(Reply::Zeroes)
+            Request::Demote(regions) => Reply::Demoted(thp.demote(cx, regions)?),
+            Request::CountZeroes(regions) | Request::CountAllZeroes(regions) => {
+                let is_exact = matches!(request, Request::CountAllZeroes(_));
+                Reply::Zeroes(thp.count_zeroes(cx, regions, is_exact)?)
             }
-            Request::FindPartial(regions) => self.find_partial(target, regions).map(Reply::Partial),
+            Request::FindPartial(regions) => {
+                Reply::Partial(partially_mapped::find(process, regions)?)
+            }
             Request::SplitPartial(regions) => {
-                self.split_partial(target, regions, cancel).map(Reply::PartialSplit)
+                Reply::PartialSplit(partially_mapped::split(cx, regions)?)
             }
-            Request::Demote(regions) => self.demote(target, regions, cancel).map(Reply::Demoted),
-            Request::OverrideThp(governance) => self
-                .govern(target, *governance)
-                .map(|it| it.map_or(Reply::ThpOverridden, Reply::FaultsGranted)),
-            Request::Promote(orders) => self.promote(target, orders, cancel).map(Reply::Promoted),
-            Request::Place(placements) => self.place(target, placements, cancel).map(Reply::Placed),
+            Request::OverrideThp(settings) => {
+                let granted = overrides::apply(&self.overrides, process, *settings)?;
+                granted.map_or(Reply::ThpOverridden, Reply::FaultsGranted)
+            }
+            Request::Place(placements) => {
+                Reply::Placed(placement::place(cx, &self.reserve, placements)?)
+            }
+            Request::Trade(placements) => {
+                Reply::Placed(placement::trade(cx, &self.reserve, placements)?)
+            }
+            Request::Attach(head) => {
+                Reply::Attached(placement::set_gigantic(cx, &self.reserve, *head, true)?)
+            }
+            Request::Detach(head) => {
+                Reply::Detached(placement::set_gigantic(cx, &self.reserve, *head, false)?)
+            }
             Request::Locate { from, limit } => {
-                self.locate(target, *from, *limit).map(Reply::Located)
+                Reply::Located(locate::locate(cx, &self.moves, *from, *limit)?)
             }
-            Request::Move(order) => self.move_pages(target, order, cancel).map(Reply::Moved),
-            Request::CountTables(from) => self.count_tables(target, *from).map(Reply::Tables),
-            Request::MigrateTables(moves) => {
-                self.migrate_tables(target, moves, false).map(Reply::TablesMoved)
+            Request::Move(request) => Reply::Moved(moves::move_pages(cx, &self.moves, request)?),
+            Request::MigrateToNode(regions) => {
+                Reply::MigratedToNode(migrate::to_node(cx, regions)?)
             }
-            Request::PoolTables(moves) => {
-                self.migrate_tables(target, moves, true).map(Reply::TablesMoved)
+            Request::CountTables(from) => {
+                Reply::Tables(page_tables::count(cx, &self.page_tables, *from)?)
             }
-            Request::Trade(placements) => self.trade(target, placements, cancel).map(Reply::Placed),
-            Request::Guest(order) => self.visit_guest(target, *order).map(Reply::Guest),
-            Request::Replicate(order) => self.replicate(target, order).map(Reply::Replicas),
-            Request::LocateVcpus => Ok(Reply::Vcpus(self.locate_vcpus(target))),
-            Request::MigrateToNode(homes) => {
-                rehome(target, homes, cancel).map(Reply::MigratedToNode)
+            Request::MigrateTables(moves) | Request::PoolTables(moves) => {
+                let to_pool = matches!(request, Request::PoolTables(_));
+                Reply::TablesMoved(page_tables::migrate(cx, &self.page_tables, moves, to_pool)?)
             }
-            Request::Attach(head) => self.set_leaf(target, *head, true).map(Reply::Attached),
-            Request::Detach(head) => self.set_leaf(target, *head, false).map(Reply::Detached),
-        };
-        // Whatever was read by PID may be another process's, unless this one is still there.
-        target.ensure_alive().and(reply).unwrap_or_else(|error| Reply::Failed(error.into()))
-    }
-
-    fn govern(&self, target: &Target, governance: ThpOverride) -> Result<Option<u32>> {
-        target.ensure_alive()?;
-        self.governing.as_ref().ok_or_else(needs_shim)?.govern(target, governance)
-    }
-
-    pub(crate) fn layout(&self, target: &Target, max_age: Duration) -> Result<Arc<Layout>> {
-        target.layout.get(target, max_age, || self.sampling.mappings(target))
-    }
-
-    fn scan_spans(
-        &self,
-        target: &Target,
-        layout: &Layout,
-        spans: &[Span],
-        limit: usize,
-        detail: Detail,
-    ) -> Result<Scan> {
-        let mut scan = self.sampling.scan(target, layout, spans, limit, detail)?;
-        scan.samples.retain_mut(|sample| {
-            let Some(area) = layout.area_of(sample.region) else { return false };
-            // Only the layout knows of thread stacks. Otherwise the sampler's word is the fresher.
-            sample.exclusion = area
-                .exclusion
-                .filter(|exclusion| *exclusion == VmaExclusion::Stack)
-                .or(sample.exclusion)
-                .or(area.exclusion);
-            sample.locked |= area.locked;
-            // Linux 6.12 flags every anonymous frame as KSM's.
-            sample.merged &= area.mergeable;
-            if !self.sampling.sees_accesses(layout, area) {
-                sample.access = Access::Unknowable;
+            Request::Replicate(request) => {
+                Reply::Replicas(replicas::execute(cx, &self.replicas, request)?)
             }
-            true
-        });
-        Ok(scan)
-    }
-
-    /// About `limit` occupied regions, and the layout that they were found by.
-    pub(crate) fn slice(
-        &self,
-        target: &Target,
-        from: Region,
-        limit: usize,
-    ) -> Result<(Scan, Arc<Layout>)> {
-        let max_age = if from == Region::FIRST { Duration::ZERO } else { LAYOUT_MAX_AGE };
-        let layout = self.layout(target, max_age)?;
-        let spans: Vec<Span> =
-            layout.areas.iter().filter_map(|area| area.span.from(from)).collect();
-        Ok((self.scan_spans(target, &layout, &spans, limit, Detail::Residency)?, layout))
-    }
-
-    fn scan(&self, target: &Target, from: Region, limit: usize) -> Result<ScanResult> {
-        let (mut scan, layout) = self.slice(target, from, limit)?;
-        scan.keep_gigabytes_whole();
-        Ok(ScanResult {
-            span: Span { start: from, end: scan.resume.unwrap_or(Region::END) },
-            regions: scan.samples,
-            footprint: Footprint { vcpus: layout.vcpus, ..self.footprint(target)? },
-            guest_ram: layout.guest_ram.clone(),
+            Request::Guest(request) => Reply::Guest(ept::execute(cx, &self.ept, *request)?),
+            Request::LocateVcpus => Reply::Vcpus(vcpus::locate(process, topology)),
         })
     }
 
-    pub(crate) fn footprint(&self, target: &Target) -> Result<Footprint> {
-        Ok(Footprint {
-            is_unadvisable: self.needs_main_thread && target.thread() != target.pid(),
-            ..target.footprint(&self.topology, &self.isolated.get())?
+    fn dispatch_on_frames(&self, request: &FrameRequest) -> Result<FrameReply> {
+        let root = Path::new("/");
+        Ok(match *request {
+            FrameRequest::Count => FrameReply::Counted(Census {
+                gigabytes: census::gigabytes(&self.shim)?,
+                zones: host::read_node_ranges(root)?,
+            }),
+            FrameRequest::Evacuate(ref step) => {
+                FrameReply::Evacuated(reserve::evacuate(&self.reserve, step)?)
+            }
+            FrameRequest::Zero { gigabyte, blocks } => {
+                FrameReply::Reserved(reserve::zero(&self.reserve, gigabyte, blocks)?)
+            }
+            FrameRequest::Release(gigabyte) => {
+                FrameReply::Reserved(reserve::release(&self.reserve, gigabyte)?)
+            }
+            FrameRequest::ReserveBlocks { node, blocks, zero } => {
+                FrameReply::Reserved(reserve::resize(&self.reserve, node, blocks, zero)?)
+            }
+            FrameRequest::PoolTables(size) => {
+                FrameReply::TablePool(table_pool::resize_and_list(&self.table_pool, size)?)
+            }
+            FrameRequest::PoolGroups(ref resize) => {
+                let blocks = replicas::resize_and_list_pool(&self.replicas, resize.as_ref())?;
+                FrameReply::GroupPool(blocks)
+            }
+            FrameRequest::ZeroFreePages { from, blocks } => {
+                FrameReply::FreePagesZeroed(free_pages::zero(&self.free_pages, from, blocks)?)
+            }
+            FrameRequest::ListCpus => FrameReply::Cpus(host::online_cpus(root)?),
+            FrameRequest::TimeTransfers(ref pairs) => {
+                FrameReply::Transfers(cache_latency::time_transfers(pairs))
+            }
         })
-    }
-
-    pub(crate) fn read(
-        &self,
-        target: &Target,
-        regions: &[Region],
-        detail: Detail,
-    ) -> Result<Vec<RegionSample>> {
-        let layout = self.layout(target, LAYOUT_MAX_AGE)?;
-        let runs = regions.chunk_by(|first, second| first.next() == *second);
-        let mut spans: Vec<Span> =
-            runs.map(|run| Span { start: run[0], end: run[run.len() - 1].next() }).collect();
-        let mut samples = Vec::with_capacity(regions.len());
-        while !spans.is_empty() {
-            let scan = self.scan_spans(target, &layout, &spans, usize::MAX, detail)?;
-            samples.extend(scan.samples);
-            let resume = scan.resume.unwrap_or(Region::END);
-            spans = spans.iter().filter_map(|span| span.from(resume)).collect();
-        }
-        Ok(samples)
-    }
-
-    fn clear(
-        &self,
-        target: &Target,
-        regions: &[Region],
-        no_split: bool,
-        cancel: &Cancel,
-    ) -> Result<Vec<Region>> {
-        let mut cleared = Vec::with_capacity(regions.len());
-        for &region in regions.iter().take_while(|_| !cancel.is_cancelled()) {
-            target.ensure_alive()?;
-            if no_split && self.sampling.clearing_would_split(target, region)? {
-                continue;
-            }
-            if self.sampling.clear_accessed(target, region)? {
-                cleared.push(region);
-            }
-        }
-        Ok(cleared)
     }
 }
