@@ -2,30 +2,17 @@
 
 #![forbid(unsafe_code)]
 
-mod accounts;
-mod action_log;
 mod args;
-mod aside;
 mod control;
-mod daemon;
-mod digest;
 mod discovery;
-mod guests;
-mod health;
-mod launcher;
-mod logging;
-mod matcher;
-mod metrics;
+mod event_loop;
+mod guest_channel;
+mod launch;
 mod monitor;
-mod pause_file;
-mod recorder;
-mod reporting;
-mod roster;
-mod signals;
+mod process_table;
 mod startup;
-mod stderr;
-mod summary;
-mod systemd;
+mod telemetry;
+mod worker;
 
 use std::io::Write;
 use std::process;
@@ -33,6 +20,7 @@ use std::process;
 use clap::Parser;
 
 use crate::args::Args;
+use crate::launch::launcher;
 
 fn main() {
     let args = Args::parse();

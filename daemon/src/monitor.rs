@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use hugepaged_kernel::host::{HostMemory, MemoryCgroup, ReclaimCounts, ThpMode};
 use hugepaged_types::{Bytes, DomainId, MemoryReading, Usage};
 
-use crate::daemon::{Mailbox, Message};
+use crate::event_loop::{Mailbox, Message};
 
 /// While some memory is filling up fast.
 const URGENT_INTERVAL: Duration = Duration::from_millis(50);

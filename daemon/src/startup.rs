@@ -22,19 +22,19 @@ use nix::unistd::Uid;
 use tracing::Level;
 
 use crate::args::Args;
-use crate::aside::Aside;
 use crate::control::Listener;
-use crate::daemon::{Daemon, Parts};
-use crate::discovery::Family;
-use crate::launcher::{self, Launcher};
-use crate::logging;
-use crate::pause_file::PauseFile;
-use crate::recorder::Recorder;
-use crate::roster::Roster;
-use crate::signals::{self, Signals};
-use crate::stderr::SummarySink;
-use crate::summary::Summary;
-use crate::systemd::Systemd;
+use crate::control::pause_file::PauseFile;
+use crate::discovery::ProcessTree;
+use crate::event_loop::{Daemon, Parts};
+use crate::launch::launcher::{self, Launcher};
+use crate::launch::signals::{self, Signals};
+use crate::launch::stderr::SummarySink;
+use crate::launch::systemd::Systemd;
+use crate::process_table::ProcessTable;
+use crate::telemetry::logging;
+use crate::telemetry::recorder::Recorder;
+use crate::telemetry::summary::Summary;
+use crate::worker::Worker;
 
 const SERVICE_STATE_DIR: &str = "/var/lib/hugepaged";
 /// Far more than the work needs, so that calls which hang leave threads for the rest.
@@ -81,8 +81,8 @@ fn serve(
 
     // Without root there is nothing to claim a process for.
     let claims = Claims::open(Path::new(RUNTIME_DIR)).ok();
-    let family = (!args.is_service()).then(|| gather_family(args, launcher, claims.as_ref()));
-    let family = family.transpose()?;
+    let tree = (!args.is_service()).then(|| build_tree(args, launcher, claims.as_ref()));
+    let tree = tree.transpose()?;
     // An inherited PR_SET_THP_DISABLE would fail the probes. A command is another process by now,
     // and keeps its own.
     let _ = prctl::set_thp_disable(false);
@@ -95,9 +95,9 @@ fn serve(
         .build()?;
     // While it has one worker, tokio queues work when the host refuses it another.
     runtime.spawn_blocking(|| ());
-    let start_aside = || Aside::start().context("cannot start a thread");
-    let config_reader = start_aside()?;
-    let matcher = start_aside()?;
+    let start_worker = || Worker::start().context("cannot start a thread");
+    let config_reader = start_worker()?;
+    let matcher = start_worker()?;
     let entered = runtime.enter();
     let signals = Signals::open()?;
     let socket = match &args.socket {
@@ -109,7 +109,7 @@ fn serve(
     }
     let listener = Listener::bind(&socket)
         .with_context(|| format!("cannot listen on {}", socket.display()))?;
-    let roster = Roster::new(MemoryHierarchy::read(Path::new("/"))?);
+    let processes = ProcessTable::new(MemoryHierarchy::read(Path::new("/"))?);
     tracing::info!(
         event = "start",
         "{} backend, {} sampler, control socket {}",
@@ -121,10 +121,10 @@ fn serve(
     let state_dir =
         args.state_dir.clone().or_else(|| args.is_service().then(|| SERVICE_STATE_DIR.into()));
     let pause_file =
-        state_dir.map(|dir| start_aside().map(|it| PauseFile::open(&dir, it))).transpose()?;
+        state_dir.map(|dir| start_worker().map(|it| PauseFile::open(&dir, it))).transpose()?;
     let create =
         |path| create_file(path).with_context(|| format!("cannot record in {}", path.display()));
-    let writer = args.record.as_ref().map(|_| start_aside()).transpose()?;
+    let writer = args.record.as_ref().map(|_| start_worker()).transpose()?;
     let recording = args.record.as_deref().map(create).transpose()?.zip(writer);
     let sink = launcher.map_or(SummarySink::Stderr, |it| SummarySink::for_child_of(it.parent));
 
@@ -135,8 +135,8 @@ fn serve(
         config_reader,
         matcher,
         dry_run: args.dry_run,
-        roster,
-        family,
+        processes,
+        tree,
         claims,
         summary: (!args.is_service() && !args.quiet).then(|| Summary::new(sink)),
         systemd: Systemd { enabled: launcher.is_none() },
@@ -165,19 +165,19 @@ fn log_level(args: &Args) -> Level {
     }
 }
 
-fn gather_family(
+fn build_tree(
     args: &Args,
     launcher: Option<&Launcher>,
     claims: Option<&Claims>,
-) -> anyhow::Result<Family> {
-    let mut family = Family::follow();
+) -> anyhow::Result<ProcessTree> {
+    let mut tree = ProcessTree::follow();
     for &pid in &args.pids {
-        family.add_running(pid, claims)?;
+        tree.add_running(pid, claims)?;
     }
     if let Some(launcher) = launcher {
-        family.add_command(launcher.pid, launcher.program.as_deref(), claims)?;
+        tree.add_command(launcher.pid, launcher.program.as_deref(), claims)?;
     }
-    Ok(family)
+    Ok(tree)
 }
 
 /// A daemon ends just after its command, by when a script may have started the next.
@@ -200,7 +200,7 @@ fn enter_cgroup_namespace_of_init() {
     }
 }
 
-fn record(writer: Aside, file: File, max_bytes: u64) -> Recorder {
+fn record(writer: Worker, file: File, max_bytes: u64) -> Recorder {
     Recorder::start(writer, file, max_bytes, true, |ending| match ending {
         Ok(Ending::DaemonExited) => {}
         Ok(ending) => {

@@ -10,7 +10,7 @@ use hugepaged_types::{Bytes, Node, ProcessId};
 use serde::Serialize;
 
 use super::{Caller, Responder};
-use crate::daemon::{Daemon, Message};
+use crate::event_loop::{Daemon, Message};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -59,7 +59,7 @@ impl Daemon {
     ) -> Result<Vec<ProcessId>, Error> {
         let members = self.find(caller, &job.subject)?.into_iter();
         let processes: Vec<_> =
-            members.filter(|(_, member)| member.mode() != Mode::Ignore).map(|(id, _)| id).collect();
+            members.filter(|(_, entry)| entry.mode() != Mode::Ignore).map(|(id, _)| id).collect();
         let needs_kernel = !dry_run || kind == JobKind::SplitUnderused;
         let message = if processes.is_empty() {
             "the config says to ignore it"

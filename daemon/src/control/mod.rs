@@ -1,8 +1,9 @@
 //! The control socket, and what its methods do.
 
-mod appraisal;
+mod estimate;
 mod jobs;
 mod pause;
+pub mod pause_file;
 mod recording;
 mod reload;
 mod replicas;
@@ -21,7 +22,7 @@ pub use jobs::RunningJob;
 pub use reload::Reloads;
 pub use server::Listener;
 
-use crate::daemon::Daemon;
+use crate::event_loop::Daemon;
 
 #[derive(Clone, Copy)]
 pub struct Caller {

@@ -6,10 +6,10 @@ use hugepaged_api::{Done, Error};
 use hugepaged_policy::{Event, Pause};
 
 use super::Responder;
-use crate::action_log::unix_time;
-use crate::daemon::Daemon;
-use crate::health::Trouble;
-use crate::pause_file::SavedPause;
+use crate::control::pause_file::SavedPause;
+use crate::event_loop::Daemon;
+use crate::telemetry::action_log::unix_time;
+use crate::telemetry::health::HealthCondition;
 
 const MAX_TIMED_PAUSE: Duration = Duration::from_secs(366 * 24 * 3600);
 /// The answer comes within a second, however slow the disk is.
@@ -47,7 +47,7 @@ impl Daemon {
         responder: Responder,
     ) {
         self.step(Event::Paused(pause));
-        self.health.set(Trouble::PauseFile, None);
+        self.health.set(HealthCondition::PauseFile, None);
         tracing::info!(event = "pause", "{message}");
         let Some(file) = &self.pause_file else { return responder.respond(Ok(Done { message })) };
         let saving = file.save(saved);
@@ -77,7 +77,7 @@ impl Daemon {
             // It may have said "paused", and acting against that is the worse mistake.
             Err(error) => {
                 self.health.set(
-                    Trouble::PauseFile,
+                    HealthCondition::PauseFile,
                     Some(format!("cannot read {error:#}; paused until resume")),
                 );
                 Pause::UntilResumed

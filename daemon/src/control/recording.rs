@@ -7,9 +7,9 @@ use hugepaged_api::{Done, Error, Recorded};
 use hugepaged_recording::Ending;
 
 use super::Responder;
-use crate::aside::Aside;
-use crate::daemon::Daemon;
-use crate::recorder::Recorder;
+use crate::event_loop::Daemon;
+use crate::telemetry::recorder::Recorder;
+use crate::worker::Worker;
 
 struct Pieces(Responder);
 
@@ -34,7 +34,7 @@ impl Daemon {
         } else if self.recorders.iter().any(|recorder| !recorder.is_from_start) {
             return responder.fail("another client is recording");
         }
-        let writer = match Aside::start() {
+        let writer = match Worker::start() {
             Ok(writer) => writer,
             Err(error) => {
                 return responder.fail(&format!("cannot start a thread to record: {error}"));

@@ -8,21 +8,21 @@ use hugepaged_config::Config;
 use hugepaged_policy::{Event, FaultChoice, GroupSource, Settings};
 
 use super::Responder;
-use crate::aside::Aside;
-use crate::daemon::{Daemon, Message};
-use crate::health::Trouble;
-use crate::roster::Verdicts;
+use crate::event_loop::{Daemon, Message};
+use crate::process_table::RuleMatches;
+use crate::telemetry::health::HealthCondition;
+use crate::worker::Worker;
 
 /// Who waits for a reload. SIGHUP has no responder.
 pub struct Reloads {
-    reader: Aside,
+    reader: Worker,
     reading: Vec<Option<Responder>>,
     /// These asked after the read began, and may have changed the file since.
     next: Vec<Option<Responder>>,
 }
 
 impl Reloads {
-    pub fn new(reader: Aside) -> Self {
+    pub fn new(reader: Worker) -> Self {
         Self { reader, reading: Vec::new(), next: Vec::new() }
     }
 }
@@ -60,13 +60,13 @@ impl Daemon {
 
     pub fn finish_reload(
         &mut self,
-        result: Result<(Arc<Config>, Verdicts), hugepaged_config::Error>,
+        result: Result<(Arc<Config>, RuleMatches), hugepaged_config::Error>,
     ) {
         // Each refusal is news, even after another.
-        self.health.set(Trouble::ReloadRefused, None);
+        self.health.set(HealthCondition::ReloadRefused, None);
         let response = match result {
-            Ok((config, verdicts)) => {
-                self.apply_config(config, verdicts);
+            Ok((config, rule_matches)) => {
+                self.apply_config(config, rule_matches);
                 let policy = self.engine.report().policy();
                 let message =
                     format!("reloaded: policy {policy}, rules: {}", self.config.rules.len());
@@ -76,7 +76,8 @@ impl Daemon {
             Err(hugepaged_config::Error { file, line, cause }) => {
                 let error =
                     Error::ConfigRefused { file: file.display().to_string().into(), line, cause };
-                self.health.set(Trouble::ReloadRefused, Some(format!("reload refused: {error}")));
+                self.health
+                    .set(HealthCondition::ReloadRefused, Some(format!("reload refused: {error}")));
                 Err(error)
             }
         };
@@ -91,8 +92,8 @@ impl Daemon {
         self.read_config();
     }
 
-    pub fn apply_config(&mut self, config: Arc<Config>, verdicts: Verdicts) {
-        let (processes, returning) = self.roster.replace_verdicts(verdicts);
+    pub fn apply_config(&mut self, config: Arc<Config>, rule_matches: RuleMatches) {
+        let (processes, returning) = self.processes.replace_rule_matches(rule_matches);
         let settings = Settings { dry_run: self.dry_run, ..config.settings.clone() };
         self.metrics.keep_rules(&config.rules);
         self.config = config;
@@ -147,11 +148,11 @@ impl Daemon {
         ];
         keys.extend(needs.into_iter().filter_map(|(is_void, key)| is_void.then_some(key)));
         let message = format!("this release does not act on {}", keys.join(", "));
-        self.health.set(Trouble::KeysWithoutEffect, (!keys.is_empty()).then_some(message));
+        self.health.set(HealthCondition::KeysWithoutEffect, (!keys.is_empty()).then_some(message));
         let message =
             "the sampler or the PMU events have changed, which takes effect at the next start";
         self.health.set(
-            Trouble::RestartNeeded,
+            HealthCondition::RestartNeeded,
             (config.mechanisms != self.probed_with).then(|| message.into()),
         );
         self.serve_metrics();

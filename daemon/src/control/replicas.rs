@@ -4,7 +4,7 @@ use hugepaged_api as api;
 use hugepaged_policy::{GroupSource, ReplicaReport, VcpuGroup};
 use hugepaged_types::ReplicaLayout;
 
-use crate::daemon::Daemon;
+use crate::event_loop::Daemon;
 
 pub(super) fn describe(replicas: &ReplicaReport) -> api::Replicas {
     let count = replicas.layout.as_ref().map_or(0, ReplicaLayout::count);

@@ -21,12 +21,12 @@ use zlink::{Connection, Reply};
 
 use super::transport::{MAX_REQUEST_BYTES, Reader, Transport, Writer};
 use super::{Call, Caller, Responder, Response};
-use crate::daemon::{Mailbox, Message};
+use crate::event_loop::{Mailbox, Message};
 
 /// For root, and again for all others together, who therefore cannot lock root out.
 const MAX_CLIENTS: usize = 64;
 /// How long a client may take to send a request, or to accept a reply.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Listener {
     socket: UnixListener,
@@ -108,7 +108,7 @@ impl Client {
 
     async fn serve_one(&mut self) -> Option<()> {
         self.oneway = false;
-        let call = match timeout(PATIENCE, self.calls.receive_call::<RawCall>()).await.ok()? {
+        let call = match timeout(TIMEOUT, self.calls.receive_call::<RawCall>()).await.ok()? {
             Ok((call, _)) => call,
             Err(zlink::Error::BufferOverflow) => {
                 return self
@@ -187,7 +187,7 @@ impl Client {
         if self.oneway {
             return Some(());
         }
-        timeout(PATIENCE, self.replies.send(&message)).await.ok()?.ok()
+        timeout(TIMEOUT, self.replies.send(&message)).await.ok()?.ok()
     }
 
     async fn fail(&mut self, message: String) -> Option<()> {

@@ -8,10 +8,10 @@ use hugepaged_policy::{Blocker, Heat, Mode, OverheadSource, Pause, ProcessReport
 use hugepaged_types::{Bytes, ProcessId, Region, Share, WalkUnit};
 
 use super::{Caller, Responder, replicas};
-use crate::accounts::{account, add_up};
-use crate::daemon::Daemon;
-use crate::guests;
-use crate::roster::Member;
+use crate::event_loop::Daemon;
+use crate::guest_channel;
+use crate::process_table::Entry;
+use crate::telemetry::accounting::{account, add_up};
 
 const MAX_REGION_RUNS: usize = 10_000;
 
@@ -28,9 +28,9 @@ fn percent_of(part: u64, whole: u64) -> f64 {
 }
 
 impl Daemon {
-    pub(super) fn visible_to(&self, caller: Caller) -> impl Iterator<Item = (ProcessId, &Member)> {
-        let members = self.roster.members.iter().map(|(&id, member)| (id, member));
-        members.filter(move |(_, member)| caller.may_see(member.description.owner))
+    pub(super) fn visible_to(&self, caller: Caller) -> impl Iterator<Item = (ProcessId, &Entry)> {
+        let members = self.processes.entries.iter().map(|(&id, entry)| (id, entry));
+        members.filter(move |(_, entry)| caller.may_see(entry.description.owner))
     }
 
     /// Another user's process reads the same as one that does not exist.
@@ -38,15 +38,15 @@ impl Daemon {
         &self,
         caller: Caller,
         subject: &Subject,
-    ) -> Result<Vec<(ProcessId, &Member)>, Error> {
+    ) -> Result<Vec<(ProcessId, &Entry)>, Error> {
         let visible = self.visible_to(caller);
         let (found, wanted): (Vec<_>, _) = match subject {
             Subject { pid: Some(pid), unit: None } => {
                 (visible.filter(|(id, _)| id.pid == *pid).collect(), format!("process {pid}"))
             }
             Subject { pid: None, unit: Some(unit) } => {
-                let members = visible.filter(|(_, member)| {
-                    let facts = &member.description.facts;
+                let members = visible.filter(|(_, entry)| {
+                    let facts = &entry.description.info;
                     is_unit_or_pod(unit, facts.unit(), facts.pod().as_deref())
                 });
                 (members.collect(), format!("process in unit {}", api::Text::from(unit.as_str())))
@@ -63,18 +63,18 @@ impl Daemon {
         Ok(found)
     }
 
-    fn row(&self, id: ProcessId, member: &Member, process: &ProcessReport) -> api::Process {
+    fn row(&self, id: ProcessId, entry: &Entry, process: &ProcessReport) -> api::Process {
         let reasons = process
             .bytes_by_state
             .iter()
             .filter(|(state, _)| !matches!(state, State::Huge | State::Waiting));
         api::Process {
             pid: id.pid,
-            comm: member.description.facts.comm.as_str().into(),
-            unit: member.description.facts.unit().map(Into::into),
-            pod: member.description.facts.pod().map(Into::into),
-            rule: member.rule_name(&self.config).map(Into::into),
-            mode: member.mode().word().into(),
+            comm: entry.description.info.comm.as_str().into(),
+            unit: entry.description.info.unit().map(Into::into),
+            pod: entry.description.info.pod().map(Into::into),
+            rule: entry.rule_name(&self.config).map(Into::into),
+            mode: entry.mode().word().into(),
             resident_bytes: process.resident().0,
             shared_bytes: process.bytes_in(State::SharedMemory).0,
             huge_bytes: process.bytes_in(State::Huge).0,
@@ -105,7 +105,7 @@ impl Daemon {
                 gain_percent: process.estimate.gain.map(percent),
                 bloat_bytes: process.estimate.bloat.map(|bytes| bytes.0),
             },
-            guest: process.guest.as_ref().map(|guest| guests::describe(guest, member)),
+            guest: process.guest.as_ref().map(|guest| guest_channel::describe(guest, entry)),
             replicas: process.replicas.as_ref().map(replicas::describe),
             waiting_bytes: process.bytes_in(State::Waiting).0,
             added_rss_bytes: process.added.0,
@@ -118,10 +118,9 @@ impl Daemon {
 
     pub(super) fn list_processes(&self, caller: Caller) -> api::ProcessList {
         let report = self.engine.report();
-        let members = self.visible_to(caller).filter(|(_, member)| member.mode() != Mode::Ignore);
-        let mut processes: Vec<_> = members
-            .map(|(id, member)| self.row(id, member, &account(&report, id, member)))
-            .collect();
+        let members = self.visible_to(caller).filter(|(_, entry)| entry.mode() != Mode::Ignore);
+        let mut processes: Vec<_> =
+            members.map(|(id, entry)| self.row(id, entry, &account(&report, id, entry))).collect();
         processes.sort_by_key(|process| (std::cmp::Reverse(process.resident_bytes), process.pid));
         api::ProcessList { processes }
     }
@@ -136,11 +135,11 @@ impl Daemon {
         let mut explanation =
             api::Explanation { regions: with_regions.then(Vec::new), ..Default::default() };
         let mut total = BTreeMap::new();
-        for (id, member) in self.find(caller, subject)? {
-            let process = account(&report, id, member);
+        for (id, entry) in self.find(caller, subject)? {
+            let process = account(&report, id, entry);
             add_up(&mut total, &process);
             explanation.stranded_bytes += process.stranded.0;
-            explanation.processes.push(self.row(id, member, &process));
+            explanation.processes.push(self.row(id, entry, &process));
             for range in report.ranges(id) {
                 *explanation.gigabytes_by_state.entry(range.state.into()).or_default() += 1;
             }
@@ -167,12 +166,12 @@ impl Daemon {
             })
             .collect();
         let mut huge = Bytes::ZERO;
-        for (&id, member) in &self.roster.members {
+        for (&id, entry) in &self.processes.entries {
             let bytes = report.huge_bytes(id);
-            if member.mode() == Mode::Manage {
+            if entry.mode() == Mode::Manage {
                 huge += bytes;
             }
-            if let Some(rule) = member.verdict.rule.and_then(|index| rules.get_mut(index)) {
+            if let Some(rule) = entry.rule_match.rule.and_then(|index| rules.get_mut(index)) {
                 rule.processes += 1;
                 rule.huge_bytes += bytes.0;
             }
@@ -184,7 +183,7 @@ impl Daemon {
                 .map_or("available".into(), |cause| format!("unavailable: {cause}"));
             (capability.name.to_owned(), state)
         });
-        let replicas = self.roster.members.keys().filter_map(|&id| report.replicas(id));
+        let replicas = self.processes.entries.keys().filter_map(|&id| report.replicas(id));
         let replicated: Vec<_> = replicas.filter(|replicas| replicas.layout.is_some()).collect();
         let problems = self.health.problems();
         api::Status {
@@ -222,8 +221,8 @@ impl Daemon {
                 Pause::No | Pause::UntilResumed => None,
             },
             uptime_seconds: self.now().0.as_secs(),
-            managed_processes: self.roster.count(Mode::Manage),
-            observed_processes: self.roster.count(Mode::Observe),
+            managed_processes: self.processes.count(Mode::Manage),
+            observed_processes: self.processes.count(Mode::Observe),
             huge_bytes: huge.0,
             max_huge_bytes: limit(promotion.max_huge),
             rate_bytes_per_second: limit(promotion.bytes_per_second),

@@ -1,9 +1,9 @@
 //! Finds processes and notices their changes, on a thread of its own.
 
 mod descendants;
-mod facts;
-mod family;
+mod description;
 mod listing;
+mod tree;
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
@@ -17,12 +17,12 @@ use hugepaged_kernel::{Identity, exit};
 use hugepaged_types::{Bytes, ProcessId};
 use procfs::process::Stat;
 
-pub use facts::Description;
-use facts::{CmdlineRead, Describer};
-pub use family::Family;
+pub use description::Description;
+use description::{CmdlineRead, Describer};
 use listing::Listing;
+pub use tree::ProcessTree;
 
-use crate::daemon::{Mailbox, Message};
+use crate::event_loop::{Mailbox, Message};
 
 /// A smaller process cannot fill one huge page.
 const MIN_RESIDENT: Bytes = Bytes::REGION;
@@ -54,23 +54,23 @@ pub struct Scan {
     pub has_left_stderr: bool,
 }
 
-enum Nudge {
+enum Command {
     Scan,
     Forget(ProcessId),
     Idle(bool),
 }
 
 #[derive(Clone)]
-pub struct Discovery(mpsc::Sender<Nudge>);
+pub struct Discovery(mpsc::Sender<Command>);
 
 impl Discovery {
-    /// Looks at `family`, or at every process if there is none, from the first [`Self::scan_now`].
-    pub fn start(family: Option<Family>, claims: Option<Claims>, mailbox: Mailbox) -> Self {
-        let (nudges, inbox) = mpsc::channel();
+    /// Looks at `tree`, or at every process if there is none, from the first [`Self::scan_now`].
+    pub fn start(tree: Option<ProcessTree>, claims: Option<Claims>, mailbox: Mailbox) -> Self {
+        let (commands, inbox) = mpsc::channel();
         let describer =
-            Describer::start(if family.is_some() { SCOPED_HUNG_READS } else { usize::MAX });
+            Describer::start(if tree.is_some() { SCOPED_HUNG_READS } else { usize::MAX });
         let scanner = Scanner {
-            family,
+            tree,
             claims,
             listing: Listing::default(),
             is_idle: false,
@@ -79,21 +79,21 @@ impl Discovery {
             describer,
         };
         thread::spawn(move || scanner.run(&inbox, &mailbox));
-        Self(nudges)
+        Self(commands)
     }
 
     pub fn scan_now(&self) {
-        let _ = self.0.send(Nudge::Scan);
+        let _ = self.0.send(Command::Scan);
     }
 
     /// While no process is managed, changes may be noticed later.
     pub fn set_idle(&self, is_idle: bool) {
-        let _ = self.0.send(Nudge::Idle(is_idle));
+        let _ = self.0.send(Command::Idle(is_idle));
     }
 
     /// The address space is gone, so whatever has its PID is new.
     pub fn forget(&self, id: ProcessId) {
-        let _ = self.0.send(Nudge::Forget(id));
+        let _ = self.0.send(Command::Forget(id));
     }
 }
 
@@ -108,7 +108,7 @@ struct Known {
 }
 
 struct Scanner {
-    family: Option<Family>,
+    tree: Option<ProcessTree>,
     claims: Option<Claims>,
     listing: Listing,
     is_idle: bool,
@@ -118,7 +118,7 @@ struct Scanner {
 }
 
 impl Scanner {
-    fn run(mut self, inbox: &mpsc::Receiver<Nudge>, mailbox: &Mailbox) {
+    fn run(mut self, inbox: &mpsc::Receiver<Command>, mailbox: &Mailbox) {
         // Until then, a command's process is still the launcher.
         if !self.rest(inbox, Duration::MAX) {
             return;
@@ -137,7 +137,7 @@ impl Scanner {
             if is_news && mailbox.send(Message::Scanned(scan)).is_err() {
                 return;
             }
-            let interval = Duration::from_millis(match self.family {
+            let interval = Duration::from_millis(match self.tree {
                 Some(_) if started.elapsed() < STARTING => 100,
                 Some(_) if !self.is_idle => 500,
                 _ => 2000,
@@ -150,13 +150,13 @@ impl Scanner {
     }
 
     /// Returns true when the next scan is due, and false once the daemon has gone.
-    fn rest(&mut self, inbox: &mpsc::Receiver<Nudge>, duration: Duration) -> bool {
+    fn rest(&mut self, inbox: &mpsc::Receiver<Command>, duration: Duration) -> bool {
         let began = Instant::now();
         loop {
             match inbox.recv_timeout(duration.saturating_sub(began.elapsed())) {
-                Ok(Nudge::Forget(id)) => self.forget(id),
-                Ok(Nudge::Idle(is_idle)) => self.is_idle = is_idle,
-                Ok(Nudge::Scan) | Err(RecvTimeoutError::Timeout) => return true,
+                Ok(Command::Forget(id)) => self.forget(id),
+                Ok(Command::Idle(is_idle)) => self.is_idle = is_idle,
+                Ok(Command::Scan) | Err(RecvTimeoutError::Timeout) => return true,
                 Err(RecvTimeoutError::Disconnected) => return false,
             }
         }
@@ -171,16 +171,16 @@ impl Scanner {
 
     fn scan(&mut self) -> Scan {
         let mut earlier = mem::take(&mut self.known);
-        let mut stats = if let Some(family) = &mut self.family {
-            family.living(self.claims.as_ref())
+        let mut stats = if let Some(tree) = &mut self.tree {
+            tree.living(self.claims.as_ref())
         } else {
             let (due, unchanged) = self.listing.sift(listing::pids(), self.is_idle, Instant::now());
             self.known.extend(unchanged.iter().filter_map(|pid| earlier.remove_entry(pid)));
             due.into_iter().filter_map(|pid| Identity::read_stat(pid).ok()).collect()
         };
-        let all_exited = self.family.as_ref().is_some_and(Family::has_ended);
-        let oldest = self.family.as_mut().and_then(Family::watch_oldest);
-        let has_left_stderr = self.family.as_mut().is_some_and(Family::has_left_stderr);
+        let all_exited = self.tree.as_ref().is_some_and(ProcessTree::has_ended);
+        let oldest = self.tree.as_mut().and_then(ProcessTree::watch_oldest);
+        let has_left_stderr = self.tree.as_mut().is_some_and(ProcessTree::has_left_stderr);
         stats.sort_by_key(|stat| (stat.starttime, stat.pid));
 
         let mut changes = Vec::new();
@@ -207,7 +207,7 @@ impl Scanner {
     }
 
     fn admit(&mut self, stat: &Stat, identity: Identity) -> Option<Known> {
-        let is_given = self.family.as_ref().is_some_and(|family| family.is_root(stat));
+        let is_given = self.tree.as_ref().is_some_and(|tree| tree.is_root(stat));
         if (Bytes::pages(stat.rss) < MIN_RESIDENT && !is_given)
             || identity.borrows_memory_of(stat.ppid)
             // Its identity changes as it drops its address space, so it looks like a new process.
@@ -235,7 +235,7 @@ impl Scanner {
     fn refresh(&mut self, known: &mut Known, stat: Stat, changes: &mut Vec<Change>) {
         let is_due = known.description.as_ref().is_none_or(|(description, read_at)| {
             known.comm != stat.comm
-                || description.membership != facts::membership(Identity::thread_of(&stat))
+                || description.membership != description::membership(Identity::thread_of(&stat))
                 || known.found_at.elapsed() < STARTING
                 || read_at.elapsed() > DESCRIPTION_MAX_AGE
         });
@@ -243,9 +243,9 @@ impl Scanner {
         if is_due && let Some(description) = self.describer.describe(&stat, &mut known.cmdline) {
             if known.description.as_ref().is_none_or(|(earlier, _)| *earlier != description) {
                 let scope = self
-                    .family
+                    .tree
                     .as_mut()
-                    .map_or(Scope::Service, |family| family.scope_of(&stat, &description));
+                    .map_or(Scope::Service, |tree| tree.scope_of(&stat, &description));
                 changes.push(Change::Described {
                     id: known.id,
                     identity: known.identity,

@@ -16,16 +16,16 @@ use hugepaged_kernel::host::Membership;
 use nix::unistd::{Uid, User};
 use procfs::process::Stat;
 
-use crate::aside::Aside;
+use crate::worker::Worker;
 
 const MAX_CMDLINE_BYTES: u64 = 128 << 10;
-const CMDLINE_PATIENCE: Duration = Duration::from_millis(500);
+const CMDLINE_TIMEOUT: Duration = Duration::from_millis(500);
 const MAX_CACHED_USERS: usize = 4096;
 const POD_NAMES_MIN_AGE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Description {
-    pub facts: Facts,
+    pub info: Facts,
     pub membership: Membership,
     /// Who may read about it. That is root for a process which is not dumpable, as in procfs.
     pub owner: u32,
@@ -38,17 +38,17 @@ pub struct CmdlineRead(Option<Receiver<Vec<u8>>>);
 
 /// The thread for the next read. Reads that hang keep theirs.
 struct CmdlineReader {
-    idle: Option<Aside>,
+    idle: Option<Worker>,
     /// Each read under way holds a clone.
     reads: Arc<()>,
     max_hung_reads: usize,
 }
 
 impl CmdlineReader {
-    fn take(&mut self) -> Option<Aside> {
+    fn take(&mut self) -> Option<Worker> {
         let may_start = Arc::strong_count(&self.reads) <= self.max_hung_reads;
         match self.idle.take() {
-            None if may_start => Aside::start().ok(),
+            None if may_start => Worker::start().ok(),
             idle => idle,
         }
     }
@@ -72,7 +72,7 @@ impl CmdlineRead {
                 let _ = done.send(bytes);
             }
         });
-        let result = pending.recv_timeout(CMDLINE_PATIENCE);
+        let result = pending.recv_timeout(CMDLINE_TIMEOUT);
         if result == Err(RecvTimeoutError::Timeout) {
             // The stuck read keeps this thread, and the next gets another.
             self.0 = Some(pending);
@@ -99,7 +99,7 @@ pub struct Describer {
 
 impl Describer {
     pub fn start(max_hung_reads: usize) -> Self {
-        let idle = Aside::start().ok();
+        let idle = Worker::start().ok();
         Self {
             cmdline_reader: CmdlineReader { idle, reads: Arc::default(), max_hung_reads },
             user_names: HashMap::new(),
@@ -119,7 +119,7 @@ impl Describer {
         let membership = membership(tid);
         let uid = fs::metadata(path("")).ok()?.uid();
         Some(Description {
-            facts: Facts {
+            info: Facts {
                 comm: spell_invalid_bytes(comm.strip_suffix(b"\n").unwrap_or(&comm)),
                 // An upgrade replaces the file under a running process.
                 exe: spell_invalid_bytes(exe.strip_suffix(b" (deleted)").unwrap_or(exe)),

@@ -9,7 +9,7 @@ use hugepaged_api::Text;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use crate::aside::Aside;
+use crate::worker::Worker;
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -30,11 +30,11 @@ struct Contents {
 /// Writes aside, in order, so that a slow disk holds up nothing.
 pub struct PauseFile {
     path: PathBuf,
-    writer: Aside,
+    writer: Worker,
 }
 
 impl PauseFile {
-    pub fn open(state_dir: &Path, writer: Aside) -> Self {
+    pub fn open(state_dir: &Path, writer: Worker) -> Self {
         Self { path: state_dir.join("pause.json"), writer }
     }
 
@@ -97,7 +97,7 @@ mod tests {
     #[test]
     fn version_1_opens_and_a_later_one_is_refused() {
         let folder = tempfile::tempdir().unwrap();
-        let file = PauseFile::open(folder.path(), Aside::start().unwrap());
+        let file = PauseFile::open(folder.path(), Worker::start().unwrap());
         fs::write(&file.path, r#"{"version":1,"paused":true,"until":1800000000.5}"#).unwrap();
         assert_eq!(file.load().unwrap(), SavedPause { paused: true, until: Some(1_800_000_000.5) });
         fs::write(&file.path, r#"{"version":2,"paused":false}"#).unwrap();

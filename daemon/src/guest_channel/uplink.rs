@@ -13,13 +13,13 @@ use hugepaged_types::{Block, FrameReply, GroupBlock, VcpuNodes};
 use nix::fcntl::OFlag;
 
 use super::protocol::{self, GuestMessage, MAX_LINE_BYTES};
-use crate::daemon::Daemon;
-use crate::health::Trouble;
+use crate::event_loop::Daemon;
+use crate::telemetry::health::HealthCondition;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 /// An older host counts each question as malformed. So after this many turns with no answer, only
 /// one in as many asks.
-const PATIENCE: u32 = 5;
+const MAX_UNANSWERED: u32 = 5;
 
 struct Port {
     path: PathBuf,
@@ -92,7 +92,7 @@ impl Uplink {
     fn send(&mut self, path: &Path, groups: Option<&[VcpuGroup]>) -> anyhow::Result<()> {
         let mut port = self.port.take().map_or_else(|| Port::open(path), Ok)?;
         let turns = self.turns_unanswered;
-        let asks = turns < PATIENCE || turns.is_multiple_of(PATIENCE);
+        let asks = turns < MAX_UNANSWERED || turns.is_multiple_of(MAX_UNANSWERED);
         let lines = self.lines(&port.ram, groups.filter(|_| asks));
         let result = lines.iter().try_for_each(|it| port.file.write_all(it.encode().as_bytes()));
         let is_unheard = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
@@ -110,7 +110,7 @@ impl Uplink {
     }
 
     fn complaint(&self) -> Option<&'static str> {
-        if self.turns_unanswered > PATIENCE {
+        if self.turns_unanswered > MAX_UNANSWERED {
             Some(
                 "the host does not say where the vCPUs are: its daemon is older, or does not manage this machine",
             )
@@ -131,13 +131,15 @@ impl Daemon {
         let (uplink, wanted) = (&mut self.uplink, self.config.hypervisor_port.as_ref());
         uplink.port.take_if(|port| Some(&port.path) != wanted);
         let complaint = uplink.complaint().filter(|_| asks && wanted.is_some());
-        self.health.set(Trouble::VcpuNodes, complaint.map(Into::into));
-        let Some(path) = wanted else { return self.health.set(Trouble::HypervisorPort, None) };
+        self.health.set(HealthCondition::VcpuNodes, complaint.map(Into::into));
+        let Some(path) = wanted else {
+            return self.health.set(HealthCondition::HypervisorPort, None);
+        };
         if uplink.sent_at.is_none_or(|time| time.elapsed() >= INTERVAL) {
             uplink.sent_at = Some(Instant::now());
             let result = uplink.send(path, asks.then(|| self.engine.vcpu_groups()));
             let message = |error| format!("cannot reach the host by {}: {error}", path.display());
-            self.health.set(Trouble::HypervisorPort, result.err().map(message));
+            self.health.set(HealthCondition::HypervisorPort, result.err().map(message));
         }
     }
 }

@@ -10,10 +10,10 @@ use hugepaged_types::Bytes;
 use prometheus::{GaugeVec, IntCounterVec, Registry, TextEncoder};
 
 use super::{options, register};
-use crate::accounts::{account, add_up};
-use crate::daemon::Daemon;
-use crate::guests::local_tables;
-use crate::health::Trouble;
+use crate::event_loop::Daemon;
+use crate::guest_channel::local_tables;
+use crate::telemetry::accounting::{account, add_up};
+use crate::telemetry::health::HealthCondition;
 
 /// The largest units and pods have series of their own. The rest share one, with an empty name.
 const MAX_UNITS: usize = 50;
@@ -49,10 +49,10 @@ struct Row<'a> {
 impl Daemon {
     pub fn render_metrics(&self) -> String {
         let (sheet, report) = (Sheet::default(), self.engine.report());
-        let rows = self.roster.members.iter().map(|(&id, member)| Row {
-            rule: member.rule_name(&self.config).unwrap_or(""),
-            unit: member.description.facts.workload(),
-            process: account(&report, id, member),
+        let rows = self.processes.entries.iter().map(|(&id, entry)| Row {
+            rule: entry.rule_name(&self.config).unwrap_or(""),
+            unit: entry.description.info.workload(),
+            process: account(&report, id, entry),
         });
         let rows: Vec<_> = rows.collect();
         self.describe_daemon(&sheet, &report);
@@ -90,12 +90,12 @@ impl Daemon {
         let processes = sheet.gauge("processes", "Known processes.", &["mode"]);
         Mode::WORDS
             .iter()
-            .for_each(|&(word, mode)| processes.add(&[word], self.roster.count(mode)));
-        let troubles =
+            .for_each(|&(word, mode)| processes.add(&[word], self.processes.count(mode)));
+        let conditions =
             sheet.gauge("trouble", "1 while status shows this problem or warning.", &["kind"]);
-        Trouble::ALL
+        HealthCondition::ALL
             .iter()
-            .for_each(|&kind| troubles.add(&[kind.name()], self.health.has(kind).into()));
+            .for_each(|&kind| conditions.add(&[kind.name()], self.health.has(kind).into()));
         sheet.single("paused", "1 while paused.", (report.pause() != Pause::No).into());
         sheet.single(
             "healthy",
@@ -152,10 +152,10 @@ impl Daemon {
             add(&budgets, &[&rule.name, "min_huge"], rule.min_huge);
             [&used, &matched].iter().for_each(|gauge| gauge.add(&[&rule.name], 0));
         }
-        for (&id, member) in &self.roster.members {
-            let rule = member.rule_name(&self.config);
+        for (&id, entry) in &self.processes.entries {
+            let rule = entry.rule_name(&self.config);
             rule.iter().for_each(|rule| matched.add(&[rule], 1));
-            if member.mode() == Mode::Manage {
+            if entry.mode() == Mode::Manage {
                 rule.iter()
                     .chain(&[""])
                     .for_each(|rule| used.add(&[rule], report.huge_bytes(id).0));

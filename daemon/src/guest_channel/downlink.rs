@@ -15,8 +15,8 @@ use tokio::time::sleep;
 
 use super::protocol::{self, GuestMessage, MAX_LINE_BYTES};
 use crate::control::Listener;
-use crate::daemon::{Daemon, Mailbox, Message};
-use crate::health::Trouble;
+use crate::event_loop::{Daemon, Mailbox, Message};
+use crate::telemetry::health::HealthCondition;
 
 /// A guest may send one line in this time, and so many at once.
 const LINE_INTERVAL: Duration = Duration::from_millis(250);
@@ -81,7 +81,7 @@ impl Daemon {
     pub fn listen_to_guests(&mut self) {
         let wanted = self.config.guest_socket.clone();
         self.downlink.take_if(|downlink| Some(&downlink.path) != wanted.as_ref());
-        self.health.set(Trouble::GuestSocket, None);
+        self.health.set(HealthCondition::GuestSocket, None);
         let Some(path) = wanted.filter(|_| self.downlink.is_none()) else { return };
         match Listener::bind(&path) {
             Ok(listener) => {
@@ -93,7 +93,7 @@ impl Daemon {
                 let path = path.display();
                 let message =
                     format!("cannot listen to guests on {path}: {error}; a reload tries again");
-                self.health.set(Trouble::GuestSocket, Some(message));
+                self.health.set(HealthCondition::GuestSocket, Some(message));
             }
         }
     }
@@ -101,7 +101,7 @@ impl Daemon {
     /// QEMU connects again by itself, so one that has not been scanned yet is turned away too.
     pub fn admit_guest(&mut self, stream: UnixStream) {
         let pid = stream.peer_cred().ok().and_then(|peer| peer.pid());
-        let id = self.roster.members.keys().copied().find(|id| Some(id.pid) == pid);
+        let id = self.processes.entries.keys().copied().find(|id| Some(id.pid) == pid);
         let Some((downlink, id)) =
             self.downlink.as_mut().zip(id.filter(|&id| self.engine.is_guest(id)))
         else {
@@ -109,7 +109,7 @@ impl Daemon {
         };
         let (stream, answers) = stream.into_split();
         let task = tokio::spawn(read(stream, id, self.mailbox.clone()));
-        downlink.connections.retain(|id, _| self.roster.members.contains_key(id));
+        downlink.connections.retain(|id, _| self.processes.entries.contains_key(id));
         downlink
             .connections
             .insert(id, Connection { _reading: Task(task.abort_handle()), answers });
@@ -132,8 +132,8 @@ impl Daemon {
 
     pub fn count_guest_refusal(&mut self, id: ProcessId, refusal: GuestRefusal) {
         self.metrics.count_guest_refusal(refusal);
-        if let Some(member) = self.roster.members.get_mut(&id) {
-            *member.guest_refusals.entry(refusal).or_default() += 1;
+        if let Some(entry) = self.processes.entries.get_mut(&id) {
+            *entry.guest_refusals.entry(refusal).or_default() += 1;
         }
     }
 }

@@ -11,14 +11,14 @@ use hugepaged_recording::{Encoder, Ending, Entry, Header};
 use hugepaged_types::{ProcessId, RegionSample, Reply};
 use tokio::sync::oneshot::{self, Receiver};
 
-use crate::action_log::unix_time;
-use crate::aside::Aside;
-use crate::daemon::Daemon;
+use crate::event_loop::Daemon;
+use crate::telemetry::action_log::unix_time;
+use crate::worker::Worker;
 
 /// Past this the recording ends, rather than have a gap or make the daemon grow.
 const MAX_BACKLOG_BYTES: usize = 16 << 20;
 /// An exit does not wait longer than this for the disk.
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Recorder {
     entries: Sender<(Time, Entry)>,
@@ -39,7 +39,7 @@ fn weight(entry: &Entry) -> usize {
 
 impl Recorder {
     pub fn start(
-        writer: Aside,
+        writer: Worker,
         output: impl Write + Send + 'static,
         max_bytes: u64,
         is_from_start: bool,
@@ -97,8 +97,9 @@ impl Daemon {
                 Entry::Host(report.host()),
                 Entry::Paused(report.pause()),
             ]);
-            entries
-                .extend(self.roster.members.iter().map(|(&id, m)| Entry::Process(m.sighting(id))));
+            entries.extend(
+                self.processes.entries.iter().map(|(&id, m)| Entry::Process(m.sighting(id))),
+            );
         }
         let now = self.now();
         if entries.into_iter().all(|entry| recorder.note(now, entry)) {
@@ -120,7 +121,7 @@ impl Daemon {
         self.record(now, |daemon| match event {
             Event::Configured { .. } => Some(daemon.config_entry()),
             Event::Process { id, .. } => {
-                Some(Entry::Process(daemon.roster.members.get(id)?.sighting(*id)))
+                Some(Entry::Process(daemon.processes.entries.get(id)?.sighting(*id)))
             }
             other => Entry::of_event(other),
         });
@@ -128,7 +129,7 @@ impl Daemon {
 
     pub fn record_renaming(&mut self, id: ProcessId) {
         self.record(self.now(), |daemon| {
-            Some(Entry::Renamed(daemon.roster.members.get(&id)?.sighting(id)))
+            Some(Entry::Renamed(daemon.processes.entries.get(&id)?.sighting(id)))
         });
     }
 
@@ -136,7 +137,7 @@ impl Daemon {
         let now = self.now();
         for recorder in self.recorders.drain(..) {
             let _ =
-                tokio::time::timeout(EXIT_PATIENCE, recorder.stop(now, Ending::DaemonExited)).await;
+                tokio::time::timeout(EXIT_TIMEOUT, recorder.stop(now, Ending::DaemonExited)).await;
         }
     }
 }

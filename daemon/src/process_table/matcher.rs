@@ -1,7 +1,7 @@
 //! Matches processes against the rules on a thread of its own, as that costs the number of rules
 //! times the length of the command lines.
 //!
-//! One batch is in flight at a time, so every verdict is for the config that is in force when it
+//! One batch is in flight at a time, so every rule_match is for the config that is in force when it
 //! arrives, and a reload's batch misses no process.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -12,10 +12,10 @@ use hugepaged_kernel::Identity;
 use hugepaged_policy::Event;
 use hugepaged_types::{Bytes, ProcessId};
 
-use crate::aside::Aside;
-use crate::daemon::{Daemon, Message};
 use crate::discovery::Description;
-use crate::roster::Verdicts;
+use crate::event_loop::{Daemon, Message};
+use crate::process_table::RuleMatches;
+use crate::worker::Worker;
 
 /// Bounds the loop's work for one batch, and how long a reload waits for its turn.
 const BATCH_PROCESSES: usize = 64;
@@ -30,23 +30,23 @@ pub struct Candidate {
 
 pub enum Matched {
     Processes(Vec<(ProcessId, Candidate, Verdict)>),
-    /// With a verdict for every member of the roster.
-    Reload(Arc<Config>, Verdicts),
+    /// With a rule_match for every entry of the process table.
+    Reload(Arc<Config>, RuleMatches),
 }
 
 pub struct Matcher {
-    thread: Aside,
+    thread: Worker,
     is_busy: bool,
-    /// The latest description of each process that awaits a verdict. It is in `queue`, or in flight.
+    /// The latest description of each process that awaits a rule_match. It is in `queue`, or in flight.
     pending: BTreeMap<ProcessId, Candidate>,
     queue: VecDeque<ProcessId>,
-    /// Of pending processes that are not in the roster yet.
+    /// Of pending processes that are not in the process table yet.
     sizes: BTreeMap<ProcessId, Bytes>,
     next_config: Option<Arc<Config>>,
 }
 
 impl Matcher {
-    pub fn new(thread: Aside) -> Self {
+    pub fn new(thread: Worker) -> Self {
         Self {
             thread,
             is_busy: false,
@@ -74,7 +74,7 @@ impl Matcher {
         living.take(BATCH_PROCESSES).collect()
     }
 
-    /// Notes that `matched` has its verdict. Returns false if the process has gone meanwhile.
+    /// Notes that `matched` has its rule_match. Returns false if the process has gone meanwhile.
     fn settle(&mut self, id: ProcessId, matched: &Candidate) -> bool {
         let Some(latest) = self.pending.get(&id) else { return false };
         if Arc::ptr_eq(&latest.description, &matched.description) {
@@ -87,7 +87,7 @@ impl Matcher {
 }
 
 impl Daemon {
-    /// Has `config` take over once every member has been matched against it.
+    /// Has `config` take over once every entry has been matched against it.
     pub fn match_for_reload(&mut self, config: Config) {
         self.matcher.next_config = Some(Arc::new(config));
         self.match_next_batch();
@@ -98,26 +98,26 @@ impl Daemon {
             return;
         }
         if let Some(config) = self.matcher.next_config.take() {
-            let members = self.roster.members.iter();
+            let members = self.processes.entries.iter();
             let batch: Vec<_> =
                 members.map(|(&id, it)| (id, Arc::clone(&it.description), it.scope)).collect();
             self.run_matcher(move || {
-                let verdicts = batch
+                let rule_matches = batch
                     .into_iter()
-                    .map(|(id, description, scope)| (id, config.judge(&description.facts, scope)))
+                    .map(|(id, description, scope)| (id, config.judge(&description.info, scope)))
                     .collect();
-                Matched::Reload(config, verdicts)
+                Matched::Reload(config, rule_matches)
             });
             return;
         }
         let (batch, config) = (self.matcher.next_batch(), Arc::clone(&self.config));
         if !batch.is_empty() {
             self.run_matcher(move || {
-                let verdicts = batch.into_iter().map(|(id, candidate)| {
-                    let verdict = config.judge(&candidate.description.facts, candidate.scope);
-                    (id, candidate, verdict)
+                let rule_matches = batch.into_iter().map(|(id, candidate)| {
+                    let rule_match = config.judge(&candidate.description.info, candidate.scope);
+                    (id, candidate, rule_match)
                 });
-                Matched::Processes(verdicts.collect())
+                Matched::Processes(rule_matches.collect())
             });
         }
     }
@@ -130,11 +130,11 @@ impl Daemon {
 
     pub fn take_matched(&mut self, matched: Matched) {
         match matched {
-            Matched::Reload(config, verdicts) => self.finish_reload(Ok((config, verdicts))),
+            Matched::Reload(config, rule_matches) => self.finish_reload(Ok((config, rule_matches))),
             Matched::Processes(batch) => {
-                for (id, candidate, verdict) in batch {
+                for (id, candidate, rule_match) in batch {
                     if self.matcher.settle(id, &candidate) {
-                        self.enrol(id, candidate, verdict);
+                        self.enrol(id, candidate, rule_match);
                     }
                 }
                 self.focus_watchers();
@@ -144,8 +144,8 @@ impl Daemon {
         self.match_next_batch();
     }
 
-    fn enrol(&mut self, id: ProcessId, candidate: Candidate, verdict: Verdict) {
-        match self.roster.describe(id, candidate, verdict) {
+    fn enrol(&mut self, id: ProcessId, candidate: Candidate, rule_match: Verdict) {
+        match self.processes.describe(id, candidate, rule_match) {
             Some(event) => self.step(event),
             None => self.record_renaming(id),
         }
@@ -155,8 +155,8 @@ impl Daemon {
     }
 
     pub fn resize(&mut self, id: ProcessId, resident: Bytes) {
-        if let Some(member) = self.roster.members.get_mut(&id) {
-            member.resident = resident;
+        if let Some(entry) = self.processes.entries.get_mut(&id) {
+            entry.resident = resident;
             self.step(Event::Resized(id));
         } else if self.matcher.pending.contains_key(&id) {
             self.matcher.sizes.insert(id, resident);

@@ -7,7 +7,7 @@ use hugepaged_api::Method;
 use hugepaged_policy::{BENEFIT_ESTIMATE_TIME, Event, Mode};
 
 use super::{Call, Caller, Responder};
-use crate::daemon::{Daemon, Message};
+use crate::event_loop::{Daemon, Message};
 
 /// The largest ones. This bounds the burst of sampling.
 const MAX_PROCESSES: usize = 256;
@@ -15,9 +15,9 @@ const MARGIN: Duration = Duration::from_millis(200);
 
 impl Daemon {
     pub(super) fn appraise(&mut self, caller: Caller, responder: Responder) {
-        let members = self.visible_to(caller).filter(|(_, member)| member.mode() != Mode::Ignore);
+        let members = self.visible_to(caller).filter(|(_, entry)| entry.mode() != Mode::Ignore);
         let mut largest: Vec<_> =
-            members.map(|(id, member)| (Reverse(member.resident), id)).collect();
+            members.map(|(id, entry)| (Reverse(entry.resident), id)).collect();
         largest.sort_unstable();
         self.step(Event::EstimateBenefit(
             largest.into_iter().take(MAX_PROCESSES).map(|(_, id)| id).collect(),

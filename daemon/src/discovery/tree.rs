@@ -13,23 +13,23 @@ use procfs::process::{Stat, StatFlags};
 
 use super::Description;
 use super::descendants::Descendants;
-use crate::stderr;
+use crate::launch::stderr;
 
 /// A PID and its start time, which together name one process for good.
-type Member = (i32, u64);
+type ProcessKey = (i32, u64);
 
 #[derive(Default)]
-pub struct Family {
-    roots: BTreeSet<Member>,
+pub struct ProcessTree {
+    roots: BTreeSet<ProcessKey>,
     /// Kept between scans, so that a process stays in when its parent exits.
     members: BTreeMap<i32, u64>,
     /// The programs that the roots run. A server that forks into the background is still named.
     programs: BTreeSet<String>,
     descendants: Descendants,
     /// The member whose exit the loop waits for.
-    watched: Option<Member>,
+    watched: Option<ProcessKey>,
     /// The command, for as long as the daemon keeps its caller's stderr.
-    command: Option<Member>,
+    command: Option<ProcessKey>,
 }
 
 fn children_of(pid: i32) -> Vec<i32> {
@@ -52,7 +52,7 @@ fn is_us(stat: &Stat) -> bool {
     stat.pid.cast_unsigned() == std::process::id()
 }
 
-impl Family {
+impl ProcessTree {
     pub fn follow() -> Self {
         Self { descendants: Descendants::follow(), ..Self::default() }
     }
@@ -123,7 +123,7 @@ impl Family {
         has_left
     }
 
-    fn has(&self, (pid, start_time): Member) -> bool {
+    fn has(&self, (pid, start_time): ProcessKey) -> bool {
         self.members.get(&pid) == Some(&start_time)
     }
 
@@ -133,13 +133,9 @@ impl Family {
 
     pub(super) fn scope_of(&mut self, stat: &Stat, description: &Description) -> Scope {
         if self.is_root(stat) {
-            self.programs.insert(description.facts.exe.clone());
+            self.programs.insert(description.info.exe.clone());
         }
-        if self.programs.contains(&description.facts.exe) {
-            Scope::Named
-        } else {
-            Scope::Descendant
-        }
+        if self.programs.contains(&description.info.exe) { Scope::Named } else { Scope::Descendant }
     }
 
     /// Brings the members up to date, and claims them.

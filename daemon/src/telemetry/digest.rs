@@ -8,7 +8,7 @@ use hugepaged_api::Text;
 use hugepaged_policy::Action;
 use hugepaged_types::Bytes;
 
-use crate::action_log::{DONE, Deed};
+use crate::telemetry::action_log::{ActionRecord, DONE};
 
 /// A burst of work gets this long to end.
 const DELAY: Duration = Duration::from_secs(5);
@@ -29,17 +29,17 @@ pub struct Digest {
 }
 
 impl Digest {
-    pub fn add(&mut self, deed: &Deed, workload: Option<String>, rule: &str) {
-        let promotes = deed.action == Action::Promote.name();
-        if deed.outcome != DONE || !(promotes || deed.action == Action::Demote.name()) {
+    pub fn add(&mut self, record: &ActionRecord, workload: Option<String>, rule: &str) {
+        let promotes = record.action == Action::Promote.name();
+        if record.outcome != DONE || !(promotes || record.action == Action::Demote.name()) {
             return;
         }
         if self.work.is_empty() {
             self.due = self.due.max(Some(Instant::now() + DELAY));
         }
         let work = self.work.entry((workload.map(Text::from), rule.into())).or_default();
-        *(if promotes { &mut work.promoted } else { &mut work.split }) += deed.bytes;
-        work.rss_change += deed.rss_change;
+        *(if promotes { &mut work.promoted } else { &mut work.split }) += record.bytes;
+        work.rss_change += record.rss_change;
     }
 
     pub fn log_if_due(&mut self) {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use hugepaged_policy::{Engine, Time};
 use hugepaged_types::{Bytes, ProcessId, Reply};
 
-use crate::metrics::Metrics;
-use crate::stderr::SummarySink;
+use crate::launch::stderr::SummarySink;
+use crate::telemetry::metrics::Metrics;
 pub use sharing::Sharing;
 use snapshot::Snapshot;
 

@@ -1,17 +1,17 @@
-//! What is wrong at the moment. Each trouble is logged once, when it begins.
+//! What is wrong at the moment. Each condition is logged once, when it begins.
 
 use std::collections::BTreeMap;
 
 use hugepaged_api::Text;
 
-macro_rules! troubles {
+macro_rules! conditions {
     ($($variant:ident $name:literal)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum Trouble {
+        pub enum HealthCondition {
             $($variant,)*
         }
 
-        impl Trouble {
+        impl HealthCondition {
             pub const ALL: &[Self] = &[$(Self::$variant,)*];
 
             /// Part of the public interface.
@@ -24,7 +24,7 @@ macro_rules! troubles {
     };
 }
 
-troubles! {
+conditions! {
     CannotPromote "cannot-promote"
     ThpNever "thp-never"
     Unreachable "unreachable"
@@ -48,7 +48,7 @@ troubles! {
     VcpuNodes "vcpu-nodes"
 }
 
-impl Trouble {
+impl HealthCondition {
     /// Whether it keeps the daemon from its job, and so fails `status --check`.
     fn is_problem(self) -> bool {
         matches!(self, Self::CannotPromote | Self::ThpNever | Self::Unreachable | Self::Stuck)
@@ -56,26 +56,26 @@ impl Trouble {
 }
 
 #[derive(Default)]
-pub struct Health(BTreeMap<Trouble, Text>);
+pub struct Health(BTreeMap<HealthCondition, Text>);
 
 impl Health {
-    /// `None` ends the trouble.
-    pub fn set(&mut self, trouble: Trouble, message: Option<String>) {
+    /// `None` ends the condition.
+    pub fn set(&mut self, condition: HealthCondition, message: Option<String>) {
         let Some(message) = message.map(Text::from) else {
-            return drop(self.0.remove(&trouble));
+            return drop(self.0.remove(&condition));
         };
-        if self.0.insert(trouble, message.clone()).is_none() {
+        if self.0.insert(condition, message.clone()).is_none() {
             // Most virtual machines have no PMU, and nothing can be done about that.
-            if trouble == Trouble::NoPmu {
-                tracing::info!(event = trouble.name(), "{message}");
+            if condition == HealthCondition::NoPmu {
+                tracing::info!(event = condition.name(), "{message}");
             } else {
-                tracing::warn!(event = trouble.name(), "{message}");
+                tracing::warn!(event = condition.name(), "{message}");
             }
         }
     }
 
-    pub fn has(&self, trouble: Trouble) -> bool {
-        self.0.contains_key(&trouble)
+    pub fn has(&self, condition: HealthCondition) -> bool {
+        self.0.contains_key(&condition)
     }
 
     pub fn problems(&self) -> Vec<Text> {
@@ -87,7 +87,7 @@ impl Health {
     }
 
     fn messages(&self, problems: bool) -> Vec<Text> {
-        let troubles = self.0.iter().filter(|(trouble, _)| trouble.is_problem() == problems);
-        troubles.map(|(_, message)| message.clone()).collect()
+        let conditions = self.0.iter().filter(|(condition, _)| condition.is_problem() == problems);
+        conditions.map(|(_, message)| message.clone()).collect()
     }
 }

@@ -4,7 +4,7 @@ use hugepaged_api as api;
 use hugepaged_policy::GuestReport;
 use hugepaged_types::{GuestCensus, NodeShare, TablePlacement};
 
-use crate::roster::Member;
+use crate::process_table::Entry;
 
 /// The second-level tables that a vCPU finds on its own node, as the mean over the vCPUs, and all.
 pub fn local_tables(census: &GuestCensus) -> (u64, u64) {
@@ -34,7 +34,7 @@ fn second_level(census: &GuestCensus) -> api::SecondLevel {
     }
 }
 
-pub fn describe(guest: &GuestReport, member: &Member) -> api::Guest {
+pub fn describe(guest: &GuestReport, entry: &Entry) -> api::Guest {
     let trades = guest.census.iter().flat_map(|census| census.trades.by_outcome());
     api::Guest {
         vcpus: guest.vcpus.into(),
@@ -43,6 +43,6 @@ pub fn describe(guest: &GuestReport, member: &Member) -> api::Guest {
         huge_table_block_bytes: guest.huge_table_blocks.0,
         second_level: guest.census.as_ref().map(second_level),
         trades: trades.map(|(outcome, count)| (outcome.into(), count)).collect(),
-        refusals: member.guest_refusals.iter().map(|(why, &n)| (why.name().into(), n)).collect(),
+        refusals: entry.guest_refusals.iter().map(|(why, &n)| (why.name().into(), n)).collect(),
     }
 }

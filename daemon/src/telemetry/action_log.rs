@@ -9,7 +9,7 @@ use hugepaged_policy::{Action, Cause, Notice, ReplicaChange};
 use hugepaged_types::{Bytes, FaultSize, ProcessId, Refusal, Region, Span, TablePlacement};
 
 use crate::control::Caller;
-use crate::roster::Member;
+use crate::process_table::Entry;
 
 const MAX_ENTRIES: usize = 8192;
 /// How many entries back, and for how long, one that continues another is joined to it.
@@ -24,7 +24,7 @@ pub fn unix_time() -> Duration {
 
 /// One action, whatever its kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Deed {
+pub struct ActionRecord {
     pub process: Option<ProcessId>,
     pub action: &'static str,
     pub reason: &'static str,
@@ -34,9 +34,9 @@ pub struct Deed {
     pub rss_change: i64,
 }
 
-impl Deed {
+impl ActionRecord {
     pub fn of(notice: &Notice) -> Option<Self> {
-        let deed = |process, action, reason, bytes, refusal: Option<Refusal>| Self {
+        let record = |process, action, reason, bytes, refusal: Option<Refusal>| Self {
             process,
             action,
             reason,
@@ -53,7 +53,7 @@ impl Deed {
             Self {
                 span: Some(Span { start: region, end: Region(region.0 + size.whole_regions()) }),
                 rss_change: change.0.cast_signed() * if action == Action::Demote { -1 } else { 1 },
-                ..deed(Some(process), action.name(), cause.name(), size, None)
+                ..record(Some(process), action.name(), cause.name(), size, None)
             }
         };
         Some(match *notice {
@@ -91,7 +91,7 @@ impl Deed {
                 Self {
                     span: Some(Span::single(result.region)),
                     outcome: obstacle.map_or(DONE, |(_, name)| name),
-                    ..deed(
+                    ..record(
                         Some(process),
                         Action::Move.name(),
                         Cause::Coalescing.name(),
@@ -102,7 +102,7 @@ impl Deed {
             }
             Notice::TablesMoved { process, ref result, to_pool } => {
                 let refusal = result.refusals.first().copied().filter(|_| result.tables == 0);
-                deed(
+                record(
                     Some(process),
                     "migrate-tables",
                     if to_pool { "pool" } else { "remote" },
@@ -116,7 +116,7 @@ impl Deed {
                     TablePlacement::Replicated => ("replicate-second-level", "wide"),
                     TablePlacement::Anywhere => ("drop-replicas", "unwanted"),
                 };
-                deed(Some(process), action, reason, dropped, None)
+                record(Some(process), action, reason, dropped, None)
             }
             Notice::Replicas { process, change, size } => {
                 let (action, reason, outcome) = match change {
@@ -124,12 +124,12 @@ impl Deed {
                     ReplicaChange::Refused(why) => ("replicate-tables", "wide", why.name()),
                     ReplicaChange::Dropped(why) => ("drop-table-replicas", why.name(), DONE),
                 };
-                Self { outcome, ..deed(Some(process), action, reason, size, None) }
+                Self { outcome, ..record(Some(process), action, reason, size, None) }
             }
             Notice::MigratedToNode { process, result } => {
                 let refusal = (result.moved == 0).then_some(Refusal::Unmovable);
                 let (reason, moved) = (Cause::GuestTables.name(), Bytes::pages(result.moved));
-                deed(Some(process), "move-to-node", reason, moved, refusal)
+                record(Some(process), "move-to-node", reason, moved, refusal)
             }
             Notice::FaultSizeSet { process, size } => {
                 let action = match size {
@@ -138,10 +138,10 @@ impl Deed {
                     Some(FaultSize::Gigantic) => "fault-1GiB",
                     None => "fault-default",
                 };
-                deed(Some(process), action, "first-touch", Bytes::ZERO, None)
+                record(Some(process), action, "first-touch", Bytes::ZERO, None)
             }
             Notice::Evacuated(step) => {
-                deed(None, "evacuate", "compaction", step.copied, step.obstacle)
+                record(None, "evacuate", "compaction", step.copied, step.obstacle)
             }
             _ => return None,
         })
@@ -149,7 +149,7 @@ impl Deed {
 
     /// Returns false if `next` does not continue this.
     fn join(&mut self, next: &Self) -> bool {
-        let kind = |deed: &Self| (deed.process, deed.action, deed.reason, deed.outcome);
+        let kind = |record: &Self| (record.process, record.action, record.reason, record.outcome);
         let span = match (self.span, next.span) {
             _ if kind(self) != kind(next) => return false,
             (Some(a), Some(b)) if a.end == b.start || b.end == a.start => {
@@ -165,9 +165,9 @@ impl Deed {
 }
 
 /// It outlives its process, and so keeps the names.
-struct Entry {
+struct LogEntry {
     time: Duration,
-    deed: Deed,
+    record: ActionRecord,
     owner: u32,
     comm: Option<Box<str>>,
     unit: Option<Box<str>>,
@@ -177,7 +177,7 @@ struct Entry {
 
 #[derive(Default)]
 pub struct ActionLog {
-    entries: VecDeque<Entry>,
+    entries: VecDeque<LogEntry>,
     has_forgotten: bool,
 }
 
@@ -185,14 +185,14 @@ impl ActionLog {
     pub fn push(
         &mut self,
         time: Duration,
-        deed: Deed,
-        member: Option<&Member>,
+        record: ActionRecord,
+        process: Option<&Entry>,
         rule: Option<&str>,
     ) {
         let recent = self.entries.iter_mut().rev().take(JOIN_DEPTH);
         if recent
             .take_while(|entry| time.abs_diff(entry.time) < JOIN_TIME)
-            .any(|entry| entry.deed.join(&deed))
+            .any(|entry| entry.record.join(&record))
         {
             return;
         }
@@ -200,11 +200,11 @@ impl ActionLog {
             self.entries.pop_front();
             self.has_forgotten = true;
         }
-        let facts = member.map(|member| &member.description.facts);
-        self.entries.push_back(Entry {
+        let facts = process.map(|process| &process.description.info);
+        self.entries.push_back(LogEntry {
             time,
-            deed,
-            owner: member.map_or(0, |member| member.description.owner),
+            record,
+            owner: process.map_or(0, |process| process.description.owner),
             comm: facts.map(|facts| facts.comm.as_str().into()),
             unit: facts.and_then(|facts| facts.unit()).map(Into::into),
             pod: facts.and_then(|facts| facts.pod()).map(Into::into),
@@ -214,25 +214,26 @@ impl ActionLog {
 
     pub fn select(&self, caller: Caller, filter: &LogFilter) -> api::Log {
         let period = filter.since.unwrap_or(0.0)..=filter.until.unwrap_or(f64::MAX);
-        let is_wanted = |entry: &&Entry| {
+        let is_wanted = |entry: &&LogEntry| {
             let is_in = |name| is_unit_or_pod(name, entry.unit.as_deref(), entry.pod.as_deref());
             caller.may_see(entry.owner)
                 && period.contains(&entry.time.as_secs_f64())
-                && filter.pid.is_none_or(|pid| entry.deed.process.is_some_and(|id| id.pid == pid))
+                && filter.pid.is_none_or(|pid| entry.record.process.is_some_and(|id| id.pid == pid))
                 && filter.unit.as_deref().is_none_or(is_in)
         };
         let newest =
             self.entries.iter().rev().filter(is_wanted).take(filter.limit.unwrap_or(MAX_ENTRIES));
-        let mut actions: Vec<_> = newest.map(Entry::describe).collect();
+        let mut actions: Vec<_> = newest.map(LogEntry::describe).collect();
         actions.reverse();
         let oldest = self.entries.front().filter(|_| self.has_forgotten);
         api::Log { actions, forgotten_before: oldest.map(|entry| entry.time.as_secs_f64()) }
     }
 }
 
-impl Entry {
+impl LogEntry {
     fn describe(&self) -> api::Action {
-        let Deed { process, action, reason, outcome, span, bytes, rss_change } = self.deed;
+        let ActionRecord { process, action, reason, outcome, span, bytes, rss_change } =
+            self.record;
         api::Action {
             time: self.time.as_secs_f64(),
             pid: process.map(|id| id.pid),
@@ -255,10 +256,14 @@ impl Entry {
 mod tests {
     use super::*;
 
-    fn would_promote(region: u64) -> Deed {
+    fn would_promote(region: u64) -> ActionRecord {
         let process = ProcessId { generation: 1, pid: 1 };
-        Deed::of(&Notice::WouldPromote { process, region: Region(region), cause: Cause::Operator })
-            .unwrap()
+        ActionRecord::of(&Notice::WouldPromote {
+            process,
+            region: Region(region),
+            cause: Cause::Operator,
+        })
+        .unwrap()
     }
 
     #[test]
@@ -267,9 +272,9 @@ mod tests {
         for (millis, region) in [(0, 5), (1, 9), (2, 6), (3, 4), (1500, 7)] {
             log.push(Duration::from_millis(millis), would_promote(region), None, None);
         }
-        let spans = log.entries.iter().map(|entry| entry.deed.span.unwrap());
+        let spans = log.entries.iter().map(|entry| entry.record.span.unwrap());
         assert!(spans.map(|span| span.start.0..span.end.0).eq([4..7, 9..10, 7..8]));
-        assert_eq!(log.entries[0].deed.bytes, Bytes::regions(3u64));
+        assert_eq!(log.entries[0].record.bytes, Bytes::regions(3u64));
         assert!(!log.has_forgotten);
 
         (0..MAX_ENTRIES as u64)

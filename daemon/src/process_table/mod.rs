@@ -1,4 +1,6 @@
-//! The processes that the daemon knows: who they are, their verdicts and their handles.
+//! The processes that the daemon knows: who they are, their rule_matches and their handles.
+
+pub mod matcher;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -11,10 +13,10 @@ use hugepaged_recording::Sighting;
 use hugepaged_types::{Bytes, DomainId, Failure, ProcessId, ReplicaRequest, Reply, Request};
 
 use crate::discovery::Description;
-use crate::matcher::Candidate;
 use crate::monitor::Cgroups;
+use crate::process_table::matcher::Candidate;
 
-pub type Verdicts = Vec<(ProcessId, Verdict)>;
+pub type RuleMatches = Vec<(ProcessId, Verdict)>;
 
 /// Opens its process at first use, on the worker's thread. An ignored process never is.
 pub struct Handle {
@@ -53,9 +55,9 @@ impl Handle {
     }
 }
 
-pub struct Member {
+pub struct Entry {
     pub description: Arc<Description>,
-    pub verdict: Verdict,
+    pub rule_match: Verdict,
     /// As discovery last saw it.
     pub resident: Bytes,
     pub handle: Arc<Handle>,
@@ -68,19 +70,19 @@ pub struct Member {
     cgroups: Vec<DomainId>,
 }
 
-impl Member {
+impl Entry {
     pub fn mode(&self) -> Mode {
-        self.verdict.settings.mode
+        self.rule_match.settings.mode
     }
 
     pub fn rule_name<'a>(&self, config: &'a Config) -> Option<&'a str> {
-        Some(&config.rules.get(self.verdict.rule?)?.name)
+        Some(&config.rules.get(self.rule_match.rule?)?.name)
     }
 
     pub fn sighting(&self, id: ProcessId) -> Sighting {
         Sighting {
             id,
-            facts: self.description.facts.clone(),
+            facts: self.description.info.clone(),
             scope: self.scope,
             cgroups: self.cgroups.clone(),
         }
@@ -89,41 +91,41 @@ impl Member {
     pub fn event(&self, id: ProcessId) -> Event {
         Event::Process {
             id,
-            settings: self.verdict.settings.clone(),
+            settings: self.rule_match.settings.clone(),
             cgroups: self.cgroups.clone(),
         }
     }
 }
 
 #[derive(Default)]
-pub struct Roster {
-    pub members: BTreeMap<ProcessId, Member>,
+pub struct ProcessTable {
+    pub entries: BTreeMap<ProcessId, Entry>,
     hierarchy: MemoryHierarchy,
     domains: BTreeMap<MemoryCgroup, DomainId>,
     domains_made: u64,
-    /// A member has been removed since `cgroups_to_watch`.
+    /// A entry has been removed since `cgroups_to_watch`.
     has_shrunk: bool,
 }
 
-impl Roster {
+impl ProcessTable {
     pub fn new(hierarchy: MemoryHierarchy) -> Self {
         Self { hierarchy, ..Self::default() }
     }
 
-    /// Adds or updates a member. Returns the event for the engine, if it needs one.
+    /// Adds or updates a entry. Returns the event for the engine, if it needs one.
     pub fn describe(
         &mut self,
         id: ProcessId,
         Candidate { identity, scope, description }: Candidate,
-        verdict: Verdict,
+        rule_match: Verdict,
     ) -> Option<Event> {
         let lineage = self.hierarchy.lineage(&description.membership);
         let cgroups = lineage.into_iter().map(|cgroup| self.domain_of(cgroup)).collect();
-        let Some(member) = self.members.get_mut(&id) else {
+        let Some(entry) = self.entries.get_mut(&id) else {
             let handle = Handle::new(identity);
-            let member = Member {
+            let entry = Entry {
                 description,
-                verdict,
+                rule_match,
                 resident: Bytes::ZERO,
                 handle,
                 cancel: None,
@@ -132,18 +134,18 @@ impl Roster {
                 scope,
                 cgroups,
             };
-            return Some(self.members.entry(id).or_insert(member).event(id));
+            return Some(self.entries.entry(id).or_insert(entry).event(id));
         };
         // A new title alone must not cancel work.
-        let matters = member.verdict != verdict || member.cgroups != cgroups;
-        (member.description, member.verdict, member.scope, member.cgroups) =
-            (description, verdict, scope, cgroups);
-        matters.then(|| member.event(id))
+        let matters = entry.rule_match != rule_match || entry.cgroups != cgroups;
+        (entry.description, entry.rule_match, entry.scope, entry.cgroups) =
+            (description, rule_match, scope, cgroups);
+        matters.then(|| entry.event(id))
     }
 
-    pub fn remove(&mut self, id: ProcessId) -> Option<Member> {
+    pub fn remove(&mut self, id: ProcessId) -> Option<Entry> {
         self.has_shrunk = true;
-        self.members.remove(&id)
+        self.entries.remove(&id)
     }
 
     pub fn has_shrunk(&self) -> bool {
@@ -151,7 +153,7 @@ impl Roster {
     }
 
     pub fn count(&self, mode: Mode) -> u64 {
-        self.members.values().filter(|member| member.mode() == mode).count() as u64
+        self.entries.values().filter(|entry| entry.mode() == mode).count() as u64
     }
 
     fn domain_of(&mut self, cgroup: MemoryCgroup) -> DomainId {
@@ -161,31 +163,31 @@ impl Roster {
         })
     }
 
-    /// Returns the settings of every member, and an event for each that is no longer ignored.
-    pub fn replace_verdicts(
+    /// Returns the settings of every entry, and an event for each that is no longer ignored.
+    pub fn replace_rule_matches(
         &mut self,
-        verdicts: Verdicts,
+        rule_matches: RuleMatches,
     ) -> (Vec<(ProcessId, ProcessSettings)>, Vec<Event>) {
         let mut returning = Vec::new();
-        let settings = verdicts.into_iter().filter_map(|(id, verdict)| {
-            let member = self.members.get_mut(&id)?;
-            let was_ignored = member.mode() == Mode::Ignore;
-            member.verdict = verdict;
+        let settings = rule_matches.into_iter().filter_map(|(id, rule_match)| {
+            let entry = self.entries.get_mut(&id)?;
+            let was_ignored = entry.mode() == Mode::Ignore;
+            entry.rule_match = rule_match;
             returning
-                .extend((was_ignored && member.mode() != Mode::Ignore).then(|| member.event(id)));
-            Some((id, member.verdict.settings.clone()))
+                .extend((was_ignored && entry.mode() != Mode::Ignore).then(|| entry.event(id)));
+            Some((id, entry.rule_match.settings.clone()))
         });
         (settings.collect(), returning)
     }
 
-    /// The cgroups of managed processes and of `others`. Also forgets those that no member is in.
+    /// The cgroups of managed processes and of `others`. Also forgets those that no entry is in.
     pub fn cgroups_to_watch(&mut self, others: &[ProcessId]) -> Cgroups {
         self.has_shrunk = false;
         let mut is_watched = BTreeMap::<DomainId, bool>::new();
-        for (id, member) in &self.members {
-            for &domain in &member.cgroups {
+        for (id, entry) in &self.entries {
+            for &domain in &entry.cgroups {
                 *is_watched.entry(domain).or_default() |=
-                    member.mode() == Mode::Manage || others.contains(id);
+                    entry.mode() == Mode::Manage || others.contains(id);
             }
         }
         self.domains.retain(|_, domain| is_watched.contains_key(domain));

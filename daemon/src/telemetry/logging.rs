@@ -17,7 +17,8 @@ const BACKLOG: usize = 4096;
 pub fn init(level: Level) -> WorkerGuard {
     let (writer, guard) =
         NonBlockingBuilder::default().buffered_lines_limit(BACKLOG).finish(std::io::stderr());
-    let journal = crate::stderr::is_journal().then(tracing_journald::layer).and_then(Result::ok);
+    let journal =
+        crate::launch::stderr::is_journal().then(tracing_journald::layer).and_then(Result::ok);
     let stderr = journal.is_none().then(|| {
         tracing_subscriber::fmt::layer()
             .event_format(Plain)

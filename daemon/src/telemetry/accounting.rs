@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use hugepaged_policy::{Mode, ProcessReport, Report, State};
 use hugepaged_types::{Bytes, ProcessId};
 
-use crate::roster::Member;
+use crate::process_table::Entry;
 
 /// Processes that map shared memory mostly map the same, so it counts as much as the most that any
 /// one of them has resident.
@@ -17,15 +17,15 @@ pub fn add_up(total: &mut BTreeMap<State, Bytes>, process: &ProcessReport) {
 }
 
 /// Accounts also for a process that the engine has not looked into.
-pub fn account(report: &Report<'_>, id: ProcessId, member: &Member) -> ProcessReport {
+pub fn account(report: &Report<'_>, id: ProcessId, entry: &Entry) -> ProcessReport {
     report.process(id).filter(|process| process.resident() > Bytes::ZERO).unwrap_or_else(|| {
-        let state = match (member.mode(), &member.failure) {
+        let state = match (entry.mode(), &entry.failure) {
             (Mode::Ignore, _) => State::Ignored,
             (_, Some(_)) => State::Unavailable,
             (_, None) => State::Measuring,
         };
         ProcessReport {
-            bytes_by_state: BTreeMap::from([(state, member.resident)]),
+            bytes_by_state: BTreeMap::from([(state, entry.resident)]),
             ..ProcessReport::default()
         }
     })

@@ -10,31 +10,30 @@ use hugepaged_kernel::claims::Claims;
 use hugepaged_kernel::host::ThpMode;
 use hugepaged_kernel::{Backend, Cancel, exit};
 use hugepaged_policy::{Command, Engine, Event, GuestRefusal, Host, Mode, Time};
-use hugepaged_recording::Entry;
 use hugepaged_types::{Failure, FrameReply, ProcessId, Reply, Request};
 use nix::sys::signal::Signal;
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::action_log::ActionLog;
-use crate::aside::Aside;
+use crate::control::pause_file::PauseFile;
 use crate::control::{Call, Listener, Reloads, RunningJob};
-use crate::digest::Digest;
-use crate::discovery::{Change, Discovery, Family, Scan};
-use crate::guests::{Downlink, GuestMessage, Uplink};
-use crate::health::{Health, Trouble};
-use crate::matcher::{Candidate, Matched, Matcher};
-use crate::metrics::{Endpoint, Metrics};
+use crate::discovery::{Change, Discovery, ProcessTree, Scan};
+use crate::guest_channel::{Downlink, GuestMessage, Uplink};
+use crate::launch::signals::Signals;
+use crate::launch::stderr;
+use crate::launch::systemd::Systemd;
 use crate::monitor::{Cgroups, Monitor, Readings};
-use crate::pause_file::PauseFile;
-use crate::recorder::Recorder;
-use crate::reporting;
-use crate::roster::{Member, Roster};
-use crate::signals::Signals;
-use crate::stderr;
-use crate::summary::Summary;
-use crate::systemd::Systemd;
+use crate::process_table::matcher::{Candidate, Matched, Matcher};
+use crate::process_table::{Entry, ProcessTable};
+use crate::telemetry::action_log::ActionLog;
+use crate::telemetry::digest::Digest;
+use crate::telemetry::health::{Health, HealthCondition};
+use crate::telemetry::health_checks;
+use crate::telemetry::metrics::{Endpoint, Metrics};
+use crate::telemetry::recorder::Recorder;
+use crate::telemetry::summary::Summary;
+use crate::worker::Worker;
 
 pub enum Message {
     Scanned(Scan),
@@ -57,12 +56,12 @@ pub struct Parts {
     pub backend: Arc<Backend>,
     pub config: Config,
     pub source: Option<Source>,
-    pub config_reader: Aside,
-    pub matcher: Aside,
+    pub config_reader: Worker,
+    pub matcher: Worker,
     pub dry_run: bool,
-    pub roster: Roster,
+    pub processes: ProcessTable,
     /// `None` for the service.
-    pub family: Option<Family>,
+    pub tree: Option<ProcessTree>,
     pub claims: Option<Claims>,
     pub summary: Option<Summary>,
     pub systemd: Systemd,
@@ -76,7 +75,7 @@ pub struct Daemon {
     pub config: Arc<Config>,
     pub source: Option<Source>,
     pub dry_run: bool,
-    pub roster: Roster,
+    pub processes: ProcessTable,
     pub health: Health,
     pub metrics: Metrics,
     pub endpoint: Option<Endpoint>,
@@ -115,7 +114,7 @@ impl Daemon {
             config: Arc::default(),
             source: parts.source,
             dry_run: parts.dry_run,
-            roster: parts.roster,
+            processes: parts.processes,
             health: Health::default(),
             metrics: Metrics::new(),
             endpoint: None,
@@ -129,9 +128,9 @@ impl Daemon {
             pause_file: parts.pause_file,
             reloads: Reloads::new(parts.config_reader),
             matcher: Matcher::new(parts.matcher),
-            is_service: parts.family.is_none(),
+            is_service: parts.tree.is_none(),
             summary: parts.summary,
-            discovery: Discovery::start(parts.family, parts.claims, mailbox.clone()),
+            discovery: Discovery::start(parts.tree, parts.claims, mailbox.clone()),
             monitor: Monitor::start(mailbox.clone()),
             watched: Cgroups::new(),
             mailbox,
@@ -179,7 +178,7 @@ impl Daemon {
     fn update_summary(&mut self) {
         let now = self.now();
         if let Some(summary) = &mut self.summary {
-            let managed = self.roster.members.iter().filter(|(_, it)| it.mode() == Mode::Manage);
+            let managed = self.processes.entries.iter().filter(|(_, it)| it.mode() == Mode::Manage);
             summary.update(&self.engine, managed.map(|(&id, _)| id), now);
         }
     }
@@ -199,11 +198,12 @@ impl Daemon {
         let now = self.now();
         self.record_event(now, &event);
         for command in self.engine.step(now, event) {
-            self.record(now, |_| Entry::of_command(&command));
+            self.record(now, |_| hugepaged_recording::Entry::of_command(&command));
             match command {
                 Command::Submit(id, request) => self.ask(id, request),
                 Command::Cancel(id) => {
-                    if let Some(Member { cancel: Some(cancel), .. }) = self.roster.members.get(&id)
+                    if let Some(Entry { cancel: Some(cancel), .. }) =
+                        self.processes.entries.get(&id)
                     {
                         cancel.cancel();
                     }
@@ -221,10 +221,10 @@ impl Daemon {
     }
 
     fn ask(&mut self, id: ProcessId, request: Request) {
-        let Some(member) = self.roster.members.get_mut(&id) else { return };
-        let cancel = member.cancel.insert(Cancel::default()).clone();
+        let Some(entry) = self.processes.entries.get_mut(&id) else { return };
+        let cancel = entry.cancel.insert(Cancel::default()).clone();
         let (handle, backend, mailbox) =
-            (Arc::clone(&member.handle), Arc::clone(&self.backend), self.mailbox.clone());
+            (Arc::clone(&entry.handle), Arc::clone(&self.backend), self.mailbox.clone());
         tokio::task::spawn_blocking(move || {
             let reply = match handle.execute(&backend, &request, &cancel) {
                 Reply::Failed(_) if exit::is_exiting(id.pid) => Reply::Failed(Failure::Gone),
@@ -259,15 +259,15 @@ impl Daemon {
             self.discovery.forget(id);
             return;
         }
-        if let Some(member) = self.roster.members.get_mut(&id) {
-            member.cancel = None;
+        if let Some(entry) = self.processes.entries.get_mut(&id) {
+            entry.cancel = None;
         }
         let failure =
             if let Reply::Failed(failure) = &reply { Some(failure.clone()) } else { None };
         let for_summary = self.summary.is_some().then(|| reply.clone());
         self.step(Event::Replied(id, reply));
-        if let Some(member) = self.roster.members.get_mut(&id) {
-            reporting::note_reachability(&mut member.failure, failure, &self.engine, id);
+        if let Some(entry) = self.processes.entries.get_mut(&id) {
+            health_checks::note_reachability(&mut entry.failure, failure, &self.engine, id);
         }
         if let Some((summary, reply)) = self.summary.as_mut().zip(for_summary) {
             summary.note_reply(id, &reply, &self.engine);
@@ -275,14 +275,14 @@ impl Daemon {
     }
 
     /// `event` tells the engine that the process has gone.
-    fn forget(&mut self, id: ProcessId, event: Event) -> Option<Member> {
+    fn forget(&mut self, id: ProcessId, event: Event) -> Option<Entry> {
         self.update_summary();
         if let Some(summary) = &mut self.summary {
             summary.sharing.remove(id);
         }
         self.step(event);
         self.matcher.forget(id);
-        self.roster.remove(id)
+        self.processes.remove(id)
     }
 
     fn take_scan(&mut self, scan: Scan) {
@@ -297,12 +297,12 @@ impl Daemon {
                 }
                 Change::Resized(id, resident) => self.resize(id, resident),
                 Change::Gone(id) => {
-                    if let Some(member) = self.forget(id, Event::Gone(id))
+                    if let Some(entry) = self.forget(id, Event::Gone(id))
                         && self.backend.can_override_thp()
                     {
                         let backend = Arc::clone(&self.backend);
                         // It may live on, claimed by a scoped run.
-                        tokio::task::spawn_blocking(move || member.handle.release(&backend));
+                        tokio::task::spawn_blocking(move || entry.handle.release(&backend));
                     }
                 }
             }
@@ -331,9 +331,10 @@ impl Daemon {
 
     /// Tells the watching threads what matters now.
     pub fn focus_watchers(&mut self) {
-        self.discovery.set_idle(!self.roster.members.values().any(|it| it.mode() == Mode::Manage));
+        self.discovery
+            .set_idle(!self.processes.entries.values().any(|it| it.mode() == Mode::Manage));
         let cgroups =
-            self.roster.cgroups_to_watch(self.job.as_ref().map_or(&[], |job| &job.processes));
+            self.processes.cgroups_to_watch(self.job.as_ref().map_or(&[], |job| &job.processes));
         if cgroups != self.watched {
             self.watched.clone_from(&cgroups);
             self.monitor.watch(cgroups);
@@ -341,8 +342,8 @@ impl Daemon {
     }
 
     fn take_readings(&mut self, readings: Readings) {
-        // Once a reading rather than once an exit, as it looks at every member.
-        if self.roster.has_shrunk() {
+        // Once a reading rather than once an exit, as it looks at every entry.
+        if self.processes.has_shrunk() {
             self.focus_watchers();
         }
         self.host_thp = readings.thp;
@@ -351,7 +352,7 @@ impl Daemon {
         let message = readings.unreadable.map(|cause| {
             format!("cannot read the memory limit of {cause}; there, only regions with no holes are promoted")
         });
-        self.health.set(Trouble::LimitUnreadable, message);
+        self.health.set(HealthCondition::LimitUnreadable, message);
         self.check_processes();
         self.update_summary();
         self.call_hypervisor();
@@ -379,10 +380,10 @@ impl Daemon {
             can_replicate: self.backend.can_replicate(),
         }));
         let message = "the host is swapping, so sampling waits: it would send hot pages to swap";
-        self.health.set(Trouble::Swapping, clearing_is_harmful.then(|| message.into()));
+        self.health.set(HealthCondition::Swapping, clearing_is_harmful.then(|| message.into()));
         let message = "the host's THP mode is never, so nothing is promoted; promotion.override_never overrides it";
         let is_blocked = thp_never && !self.config.settings.promotion.override_never;
-        self.health.set(Trouble::ThpNever, is_blocked.then(|| message.into()));
+        self.health.set(HealthCondition::ThpNever, is_blocked.then(|| message.into()));
     }
 
     fn take_signal(&mut self, signal: Signal) {

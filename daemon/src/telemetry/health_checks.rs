@@ -6,10 +6,10 @@ use hugepaged_api::Text;
 use hugepaged_policy::{Engine, Mode, Notice};
 use hugepaged_types::{DomainId, Failure, FrameReply, ProcessId};
 
-use crate::action_log::{Deed, unix_time};
-use crate::daemon::Daemon;
-use crate::health::Trouble;
+use crate::event_loop::Daemon;
 use crate::monitor;
+use crate::telemetry::action_log::{ActionRecord, unix_time};
+use crate::telemetry::health::HealthCondition;
 
 /// The engine decides whether a process is unreachable, and `cause` keeps why. To be called once the
 /// engine has the reply, with its failure if it was one.
@@ -36,14 +36,14 @@ impl Daemon {
 
     pub fn tell(&mut self, notice: &Notice) {
         self.metrics.count(notice);
-        Deed::of(notice).into_iter().for_each(|deed| self.note_deed(deed));
+        ActionRecord::of(notice).into_iter().for_each(|record| self.record_action(record));
         match notice {
             Notice::Fragmented { retry_in } => {
                 let message = format!(
                     "memory is fragmented, so promotions back off; the next is in {} s",
                     retry_in.as_secs()
                 );
-                self.health.set(Trouble::Fragmented, Some(message));
+                self.health.set(HealthCondition::Fragmented, Some(message));
             }
             Notice::RecoveryStarted(domain) => tracing::info!(
                 event = "recovery",
@@ -66,25 +66,25 @@ impl Daemon {
         }
     }
 
-    fn note_deed(&mut self, deed: Deed) {
-        let member = deed.process.and_then(|id| self.roster.members.get(&id));
-        let rule = member.and_then(|member| member.rule_name(&self.config));
-        let workload = || member.and_then(|member| member.description.facts.workload());
-        self.action_log.push(unix_time(), deed, member, rule);
-        self.metrics.count_deed(&deed, rule.unwrap_or(""));
+    fn record_action(&mut self, record: ActionRecord) {
+        let entry = record.process.and_then(|id| self.processes.entries.get(&id));
+        let rule = entry.and_then(|entry| entry.rule_name(&self.config));
+        let workload = || entry.and_then(|entry| entry.description.info.workload());
+        self.action_log.push(unix_time(), record, entry, rule);
+        self.metrics.count_action(&record, rule.unwrap_or(""));
         if self.is_service {
-            self.digest.add(&deed, workload(), rule.unwrap_or(""));
+            self.digest.add(&record, workload(), rule.unwrap_or(""));
         }
         tracing::debug!(
             event = "action",
-            pid = deed.process.map(|id| id.pid),
+            pid = record.process.map(|id| id.pid),
             unit = workload().map(|name| tracing::field::display(Text::from(name))),
             rule,
-            region = deed.span.map(|span| tracing::field::display(span.start.start())),
-            cause = deed.reason,
-            outcome = deed.outcome,
+            region = record.span.map(|span| tracing::field::display(span.start.start())),
+            cause = record.reason,
+            outcome = record.outcome,
             "{}",
-            deed.action
+            record.action
         );
     }
 
@@ -96,14 +96,14 @@ impl Daemon {
             _ => None,
         };
         let message = cause.map(|cause| format!("cannot work on physical memory: {cause}"));
-        self.health.set(Trouble::Frames, message);
+        self.health.set(HealthCondition::Frames, message);
     }
 
     pub fn check_processes(&mut self) {
         let report = self.engine.report();
         let mut managed =
-            self.roster.members.iter().filter(|(_, member)| member.mode() == Mode::Manage);
-        let unreachable = managed.find_map(|(_, member)| match member.failure.as_ref()? {
+            self.processes.entries.iter().filter(|(_, entry)| entry.mode() == Mode::Manage);
+        let unreachable = managed.find_map(|(_, entry)| match entry.failure.as_ref()? {
             // The lack of root has been reported already.
             Failure::Denied if !self.backend.can_promote() && !self.dry_run => None,
             Failure::Denied => {
@@ -113,16 +113,16 @@ impl Daemon {
             Failure::Gone => None,
         });
         self.health.set(
-            Trouble::Unreachable,
+            HealthCondition::Unreachable,
             unreachable.map(|cause| format!("a managed process is left as it is: {cause}")),
         );
         let stuck = report.stuck_processes();
         let message = format!(
             "a kernel call hangs, on {stuck} of the processes; the others are still served"
         );
-        self.health.set(Trouble::Stuck, (stuck > 0).then_some(message));
+        self.health.set(HealthCondition::Stuck, (stuck > 0).then_some(message));
         if !report.is_fragmented() {
-            self.health.set(Trouble::Fragmented, None);
+            self.health.set(HealthCondition::Fragmented, None);
         }
     }
 
@@ -149,24 +149,26 @@ impl Daemon {
         let no_pmu = missing(&["pmu"]).filter(|_| cannot_promote.is_none());
         let no_shim = missing(&["shim"]).filter(|_| cannot_promote.is_none());
         let cannot_free = missing(&["free zero pages"]);
-        self.health
-            .set(Trouble::NoPmu, no_pmu.map(|cause| format!("{cause}; MMU overhead {instead}")));
         self.health.set(
-            Trouble::CannotFree,
+            HealthCondition::NoPmu,
+            no_pmu.map(|cause| format!("{cause}; MMU overhead {instead}")),
+        );
+        self.health.set(
+            HealthCondition::CannotFree,
             cannot_free.map(|cause| format!("cannot {cause}; bloat is not recovered")),
         );
         self.health.set(
-            Trouble::ShimUnusable,
+            HealthCondition::ShimUnusable,
             no_shim.map(|cause| format!("{cause}; the stock backend serves")),
         );
-        self.health.set(Trouble::SamplerFallback, fallback);
+        self.health.set(HealthCondition::SamplerFallback, fallback);
         self.health.set(
-            Trouble::CannotPromote,
+            HealthCondition::CannotPromote,
             cannot_promote.map(|cause| format!("cannot {cause}; processes are only observed")),
         );
         if !self.is_service && !Path::new("/proc/thread-self/children").exists() {
             let message = "the kernel lacks CONFIG_PROC_CHILDREN, so descendants are not managed";
-            self.health.set(Trouble::NoChildrenLists, Some(message.into()));
+            self.health.set(HealthCondition::NoChildrenLists, Some(message.into()));
         }
     }
 }

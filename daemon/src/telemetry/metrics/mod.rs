@@ -11,7 +11,7 @@ use hugepaged_types::{Bytes, MoveResult, Refusal};
 use prometheus::core::Collector;
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry};
 
-use crate::action_log::Deed;
+use crate::telemetry::action_log::ActionRecord;
 pub use http::Endpoint;
 
 pub struct Metrics {
@@ -149,9 +149,9 @@ impl Metrics {
         metrics
     }
 
-    pub fn count_deed(&mut self, deed: &Deed, rule: &str) {
+    pub fn count_action(&mut self, record: &ActionRecord, rule: &str) {
         let of_rule = self.actions.entry(rule.into()).or_default();
-        *of_rule.entry([deed.action, deed.reason, deed.outcome]).or_default() += 1;
+        *of_rule.entry([record.action, record.reason, record.outcome]).or_default() += 1;
     }
 
     /// So that the number of series follows the config, however often that changes.

@@ -21,14 +21,14 @@ use tokio::sync::{Mutex, oneshot};
 use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
-use crate::daemon::{Daemon, Mailbox, Message};
-use crate::health::Trouble;
+use crate::event_loop::{Daemon, Mailbox, Message};
+use crate::telemetry::health::HealthCondition;
 
 /// One more ends the oldest, so silent clients cannot lock a scraper out.
 const MAX_CLIENTS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// For the whole exchange.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// However many ask, the loop gathers the metrics no more often than this.
 const MIN_AGE: Duration = Duration::from_secs(1);
 
@@ -98,7 +98,7 @@ async fn serve(listener: TcpListener, source: Arc<Source>) {
                 service_fn(|request| async { Ok::<_, Infallible>(source.respond(request).await) });
             let mut http = http1::Builder::new();
             http.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_BYTES);
-            let _ = timeout(PATIENCE, http.serve_connection(TokioIo::new(stream), service)).await;
+            let _ = timeout(TIMEOUT, http.serve_connection(TokioIo::new(stream), service)).await;
         });
         clients.push_back(client.abort_handle());
         // Let it read its request before newer clients can push it out.
@@ -121,14 +121,14 @@ impl Daemon {
     pub fn serve_metrics(&mut self) {
         let wanted = self.config.metrics_address;
         self.endpoint.take_if(|endpoint| Some(endpoint.address) != wanted);
-        self.health.set(Trouble::MetricsEndpoint, None);
+        self.health.set(HealthCondition::MetricsEndpoint, None);
         let Some(address) = wanted.filter(|_| self.endpoint.is_none()) else { return };
         match Endpoint::open(address, self.mailbox.clone()) {
             Ok(endpoint) => self.endpoint = Some(endpoint),
             Err(error) => {
                 let message =
                     format!("cannot serve metrics on {address}: {error}; a reload tries again");
-                self.health.set(Trouble::MetricsEndpoint, Some(message));
+                self.health.set(HealthCondition::MetricsEndpoint, Some(message));
             }
         }
     }

@@ -1,0 +1,6 @@
+//! The daemon's ties to whatever started it: a shell, `sudo` or systemd.
+
+pub mod launcher;
+pub mod signals;
+pub mod stderr;
+pub mod systemd;
