@@ -3,15 +3,20 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod context;
 mod control;
 mod discovery;
 mod event_loop;
+mod executor;
 mod guest_channel;
+mod health;
 mod launch;
+mod mailbox;
 mod monitor;
 mod process_table;
 mod startup;
 mod telemetry;
+mod unix_socket;
 mod worker;
 
 use std::io::Write;

@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 use hugepaged_kernel::host::{HostMemory, MemoryCgroup, ReclaimCounts, ThpMode};
 use hugepaged_types::{Bytes, DomainId, MemoryReading, Usage};
 
-use crate::event_loop::{Mailbox, Message};
+use crate::mailbox::Mailbox;
 
-/// While some memory is filling up fast.
+/// The shortest interval, used while the host or a cgroup is filling up fast.
 const URGENT_INTERVAL: Duration = Duration::from_millis(50);
 const INTERVAL: Duration = Duration::from_millis(500);
 const IDLE_INTERVAL: Duration = Duration::from_secs(2);
-/// Reclaim comes in bursts, so it counts as going on for this long after one.
-const RECLAIM_LINGERS: Duration = Duration::from_secs(10);
+/// Reclaim comes in bursts, so it counts as ongoing for this long after a burst.
+const RECLAIM_HOLD_TIME: Duration = Duration::from_secs(10);
 
 pub type Cgroups = BTreeMap<DomainId, MemoryCgroup>;
 
@@ -27,16 +27,16 @@ pub fn name_of(cgroup: Option<&MemoryCgroup>) -> String {
 pub struct Readings {
     pub thp: Option<ThpMode>,
     pub memory: Vec<MemoryReading>,
-    /// The host as a whole is short, and sends pages to swap.
+    /// The host is in global reclaim, and is swapping pages out.
     pub is_reclaiming_to_swap: bool,
-    /// One cause of the readings that keep failing.
+    /// The first cgroup, or the host, whose usage has long been unreadable, with the error.
     pub unreadable: Option<String>,
 }
 
 pub struct Monitor(mpsc::Sender<Cgroups>);
 
 impl Monitor {
-    pub fn start(mailbox: Mailbox) -> Self {
+    pub fn start(mailbox: Mailbox<Readings>) -> Self {
         let (updates, inbox) = mpsc::channel();
         thread::spawn(move || {
             let mut reader = Reader::default();
@@ -46,7 +46,7 @@ impl Monitor {
                 let usual = if cgroups.is_empty() { IDLE_INTERVAL } else { INTERVAL };
                 let interval =
                     usual.min(reader.time_to_fill(&readings.memory) / 8).max(URGENT_INTERVAL);
-                if mailbox.send(Message::Monitored(readings)).is_err() {
+                if !mailbox.send(readings) {
                     return;
                 }
                 match inbox.recv_timeout(interval) {
@@ -59,7 +59,7 @@ impl Monitor {
         Self(updates)
     }
 
-    /// Reads them at once, and from then on.
+    /// Replaces the watched cgroups, and takes a reading at once.
     pub fn watch(&self, cgroups: Cgroups) {
         let _ = self.0.send(cgroups);
     }
@@ -67,32 +67,32 @@ impl Monitor {
 
 /// A counter of reclaim, and when it last rose.
 #[derive(Default)]
-struct Activity {
+struct ReclaimCounter {
     count: Option<u64>,
     rose_at: Option<Instant>,
 }
 
-impl Activity {
+impl ReclaimCounter {
     /// Takes a reading, and returns whether the counter has risen lately.
     fn is_recent(&mut self, count: u64) -> bool {
         if self.count.replace(count).is_some_and(|before| count > before) {
             self.rose_at = Some(Instant::now());
         }
-        self.rose_at.is_some_and(|at| at.elapsed() < RECLAIM_LINGERS)
+        self.rose_at.is_some_and(|at| at.elapsed() < RECLAIM_HOLD_TIME)
     }
 }
 
 #[derive(Default)]
 struct Reader {
-    global_reclaim: Activity,
-    swapping: Activity,
-    limit_hits: BTreeMap<DomainId, Activity>,
+    global_reclaim: ReclaimCounter,
+    swapping: ReclaimCounter,
+    limit_hits: BTreeMap<DomainId, ReclaimCounter>,
     failing_since: BTreeMap<DomainId, Instant>,
     last_used: BTreeMap<DomainId, (Bytes, Instant)>,
 }
 
 impl Reader {
-    /// Until the first domain is full, at the rates since the last call.
+    /// The time until the first domain is full, at the growth rates since the last call.
     fn time_to_fill(&mut self, readings: &[MemoryReading]) -> Duration {
         let earlier = std::mem::take(&mut self.last_used);
         let mut soonest = Duration::MAX;
@@ -117,8 +117,8 @@ impl Reader {
             .as_ref()
             .map_or_else(|_| Default::default(), |it| (it.reclaim, it.reclaimable_slab));
         let ReclaimCounts { global, for_swap } = counts;
-        let (host_reclaims, something_swaps) =
-            (self.global_reclaim.is_recent(global), self.swapping.is_recent(for_swap));
+        let host_reclaims = self.global_reclaim.is_recent(global);
+        let something_swaps = self.swapping.is_recent(for_swap);
         self.limit_hits.retain(|domain, _| cgroups.contains_key(domain));
 
         let mut unreadable = None;
@@ -140,7 +140,11 @@ impl Reader {
         // against a domain that has had to reclaim.
         let mut memory = vec![MemoryReading {
             domain: DomainId::HOST,
-            stalled: host.as_ref().ok().and_then(|host| host.stalled).filter(|_| host_reclaims),
+            stalled: if host_reclaims {
+                host.as_ref().ok().and_then(|host| host.stalled)
+            } else {
+                None
+            },
             usage: usage_of(DomainId::HOST, None, host.map(|host| host.usage)),
             is_swapping: something_swaps,
         }];
@@ -153,7 +157,7 @@ impl Reader {
             memory.push(MemoryReading {
                 domain,
                 usage,
-                stalled: reclaims.then(|| cgroup.stalled()).flatten(),
+                stalled: if reclaims { cgroup.stalled() } else { None },
                 is_swapping: something_swaps
                     && (usage == Usage::Unreadable || (reclaims && cgroup.may_hold_swap())),
             });

@@ -22,8 +22,7 @@ use nix::unistd::Uid;
 use tracing::Level;
 
 use crate::args::Args;
-use crate::control::Listener;
-use crate::control::pause_file::PauseFile;
+use crate::control::PauseFile;
 use crate::discovery::ProcessTree;
 use crate::event_loop::{Daemon, Parts};
 use crate::launch::launcher::{self, Launcher};
@@ -31,19 +30,18 @@ use crate::launch::signals::{self, Signals};
 use crate::launch::stderr::SummarySink;
 use crate::launch::systemd::Systemd;
 use crate::process_table::ProcessTable;
-use crate::telemetry::logging;
-use crate::telemetry::recorder::Recorder;
-use crate::telemetry::summary::Summary;
+use crate::telemetry::{Recorder, Summary, logging};
+use crate::unix_socket::Listener;
 use crate::worker::Worker;
 
 const SERVICE_STATE_DIR: &str = "/var/lib/hugepaged";
-/// Far more than the work needs, so that calls which hang leave threads for the rest.
+/// Far more threads than the work needs, so that calls which hang leave threads for the rest.
 const MAX_WORKERS: usize = 64;
 /// A command's daemon may share the command's limit on tasks.
 const COMMAND_WORKERS: usize = 4;
-/// Those, the loop, the log, discovery, the monitor, the matcher of rules, and the readers of configs
-/// and command lines.
-pub const COMMAND_THREADS: u64 = COMMAND_WORKERS as u64 + 7;
+/// The workers, the loop, the log, discovery, the monitor, the rule matcher, and the readers of
+/// configs and of command lines.
+const COMMAND_THREADS: u64 = COMMAND_WORKERS as u64 + 7;
 /// How long the daemon of a command that has just ended may take to give up its socket.
 const SOCKET_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -55,7 +53,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     if args.command.is_empty() {
         return serve(args, config, source, None);
     }
-    let launcher = launcher::fork_daemon(args)?;
+    let launcher = launcher::fork_daemon(args, COMMAND_THREADS)?;
     if let Err(error) = serve(args, config, source, Some(&launcher)) {
         launcher.refuse(&error);
     }
@@ -76,7 +74,7 @@ fn serve(
     // Each process takes two descriptors.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
-    // This starts a thread, which must have the signals blocked too.
+    // Logging starts a thread, which must have the signals blocked too.
     let _log = logging::init(log_level(args));
 
     // Without root there is nothing to claim a process for.
@@ -187,8 +185,8 @@ fn await_predecessor(socket: &Path) {
     }
 }
 
-/// A container that shares the host's processes still has a view of cgroups of its own, in which
-/// theirs have no usable path. Anywhere else this changes nothing. Later threads inherit it.
+/// A container that shares the host's PID namespace still has its own cgroup namespace, in which the
+/// host's cgroups have no usable path. Elsewhere this changes nothing. Later threads inherit it.
 fn enter_cgroup_namespace_of_init() {
     let inode = |path| Path::new(path).metadata().map(|namespace| namespace.ino()).ok();
     let (own, inits) = ("/proc/self/ns/cgroup", "/proc/1/ns/cgroup");
@@ -213,7 +211,7 @@ fn record(writer: Worker, file: File, max_bytes: u64) -> Recorder {
 fn config_source(args: &Args) -> Option<Source> {
     match &args.config {
         Some(file) => Some(Source::file(file)),
-        // Once it has been there, a missing file is an editor at work, not a wish for defaults.
+        // If the file exists now, its absence at a reload means an editor at work, not defaults.
         None if args.is_service() => Some(Source {
             may_be_missing: !Path::new(SERVICE_CONFIG).exists(),
             ..Source::file(SERVICE_CONFIG)

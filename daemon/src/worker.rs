@@ -1,12 +1,12 @@
-//! A thread for tasks that may block. It outlives them, because a host that is out of memory or
-//! of tasks refuses new threads, and the daemon is needed most then.
+//! A thread for tasks that may block. The thread is started early and kept, because a host that is
+//! out of memory or of PIDs refuses new threads, and the daemon is needed most then.
 
 use std::sync::mpsc::{self, Sender};
 use std::{io, thread};
 
 type Task = Box<dyn FnOnce() + Send>;
 
-/// Once this is dropped, the thread ends after its last task.
+/// Once the worker is dropped, its thread ends after the last task.
 pub struct Worker(Sender<Task>);
 
 impl Worker {

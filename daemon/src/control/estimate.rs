@@ -6,30 +6,25 @@ use std::time::Duration;
 use hugepaged_api::Method;
 use hugepaged_policy::{BENEFIT_ESTIMATE_TIME, Event, Mode};
 
-use super::{Call, Caller, Responder};
-use crate::event_loop::{Daemon, Message};
+use super::call::{Call, Caller, Responder};
+use crate::context::Context;
+use crate::mailbox::Mailbox;
 
-/// The largest ones. This bounds the burst of sampling.
+/// Only the largest processes are sampled, which bounds the burst of work.
 const MAX_PROCESSES: usize = 256;
 const MARGIN: Duration = Duration::from_millis(200);
 
-impl Daemon {
-    pub(super) fn appraise(&mut self, caller: Caller, responder: Responder) {
-        let members = self.visible_to(caller).filter(|(_, entry)| entry.mode() != Mode::Ignore);
-        let mut largest: Vec<_> =
-            members.map(|(id, entry)| (Reverse(entry.resident), id)).collect();
-        largest.sort_unstable();
-        self.step(Event::EstimateBenefit(
-            largest.into_iter().take(MAX_PROCESSES).map(|(_, id)| id).collect(),
-        ));
-        let mailbox = self.mailbox.clone();
-        tokio::spawn(async move {
-            tokio::time::sleep(BENEFIT_ESTIMATE_TIME + MARGIN).await;
-            let _ = mailbox.send(Message::Called(Call {
-                caller,
-                method: Method::ListProcesses {},
-                responder,
-            }));
-        });
-    }
+pub fn start_estimate(cx: &Context, caller: Caller) -> Event {
+    let visible = caller.visible(&cx.processes).filter(|(_, entry)| entry.mode() != Mode::Ignore);
+    let mut largest: Vec<_> = visible.map(|(id, entry)| (Reverse(entry.resident), id)).collect();
+    largest.sort_unstable();
+    Event::EstimateBenefit(largest.into_iter().take(MAX_PROCESSES).map(|(_, id)| id).collect())
+}
+
+/// Turns the call into a `ListProcesses` once the samples are in.
+pub fn reply_after_estimate(caller: Caller, responder: Responder, calls: Mailbox<Call>) {
+    tokio::spawn(async move {
+        tokio::time::sleep(BENEFIT_ESTIMATE_TIME + MARGIN).await;
+        calls.send(Call { caller, method: Method::ListProcesses {}, responder });
+    });
 }

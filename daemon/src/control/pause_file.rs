@@ -16,7 +16,7 @@ const FORMAT_VERSION: u32 = 1;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SavedPause {
     pub paused: bool,
-    /// Unix time. Absent for a pause that lasts until `resume`.
+    /// When the pause ends, in Unix time. Absent for a pause that lasts until `resume`.
     pub until: Option<f64>,
 }
 
@@ -27,7 +27,7 @@ struct Contents {
     pause: SavedPause,
 }
 
-/// Writes aside, in order, so that a slow disk holds up nothing.
+/// A worker writes the file, in order, so that a slow disk never blocks the loop.
 pub struct PauseFile {
     path: PathBuf,
     writer: Worker,

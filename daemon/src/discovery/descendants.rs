@@ -8,7 +8,7 @@ use hugepaged_kernel::forks::{Fork, Forks};
 pub struct Descendants {
     /// `None` where the kernel does not report forks.
     forks: Option<Forks>,
-    /// The PIDs whose children are ours. One stays until the forks that it made have all been read.
+    /// The PIDs whose children belong to the run. A PID stays until all its forks have been read.
     pids: BTreeSet<i32>,
 }
 
@@ -32,7 +32,7 @@ impl Descendants {
     pub fn update(&mut self, exited: &BTreeSet<i32>) {
         match self.forks.as_ref().map_or(Some(Vec::new()), Forks::take) {
             Some(forks) => self.apply(&forks, exited.clone()),
-            // A lost fork may have given one of the PIDs to a stranger.
+            // A lost fork may have given one of the PIDs to an unrelated process.
             None => self.pids.clear(),
         }
     }

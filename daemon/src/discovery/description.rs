@@ -27,12 +27,12 @@ const POD_NAMES_MIN_AGE: Duration = Duration::from_secs(1);
 pub struct Description {
     pub info: Facts,
     pub membership: Membership,
-    /// Who may read about it. That is root for a process which is not dumpable, as in procfs.
+    /// The user who may see the process: root if the process is not dumpable, as in procfs.
     pub owner: u32,
 }
 
 /// Reading a command line takes the process's mmap lock, so one stuck process could stop all
-/// discovery. It is read aside, and picked up in a later scan if it is late.
+/// discovery. A worker reads the command line, and a later scan picks up a late result.
 #[derive(Default)]
 pub struct CmdlineRead(Option<Receiver<Vec<u8>>>);
 
@@ -58,7 +58,9 @@ impl CmdlineRead {
     fn poll(&mut self, pid: i32, reader: &mut CmdlineReader) -> Option<Vec<u8>> {
         if let Some(late) = &self.0 {
             let result = late.try_recv();
-            self.0.take_if(|_| result != Err(TryRecvError::Empty));
+            if result != Err(TryRecvError::Empty) {
+                self.0 = None;
+            }
             return result.ok();
         }
         let thread = reader.take()?;
@@ -92,7 +94,7 @@ pub fn membership(pid: i32) -> Membership {
 pub struct Describer {
     cmdline_reader: CmdlineReader,
     user_names: HashMap<u32, Option<String>>,
-    /// By container ID.
+    /// Pod and container names, by container ID.
     pod_names: HashMap<String, PodNames>,
     pod_names_read_at: Option<Instant>,
 }
@@ -143,7 +145,8 @@ impl Describer {
             let names = links.filter_map(|link| {
                 PodNames::of_log(link.file_name().to_str()?).map(|(id, names)| (id.into(), names))
             });
-            (self.pod_names, self.pod_names_read_at) = (names.collect(), Some(Instant::now()));
+            self.pod_names = names.collect();
+            self.pod_names_read_at = Some(Instant::now());
         }
         self.pod_names.get(id).cloned()
     }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::fs;
 use std::time::{Duration, Instant};
 
-use super::STARTING;
-
+/// Programs change their user and title as they start, and seldom later.
+pub const STARTUP_PERIOD: Duration = Duration::from_secs(10);
 /// While nothing is managed, a process that has finished starting is read only this often.
 const IDLE_REFRESH: Duration = Duration::from_secs(20);
 
@@ -22,7 +22,7 @@ pub fn pids() -> impl Iterator<Item = i32> {
 
 impl Listing {
     /// Splits the PIDs into those to read now, and those to take as unchanged.
-    pub fn sift(
+    pub fn partition(
         &mut self,
         pids: impl Iterator<Item = i32>,
         is_idle: bool,
@@ -34,10 +34,12 @@ impl Listing {
         }
         self.first_seen =
             pids.map(|pid| (pid, self.first_seen.get(&pid).copied().unwrap_or(now))).collect();
-        self.first_seen.keys().partition(|pid| reads_all || now - self.first_seen[pid] < STARTING)
+        self.first_seen
+            .keys()
+            .partition(|pid| reads_all || now - self.first_seen[pid] < STARTUP_PERIOD)
     }
 
-    /// For one that is expected to change soon.
+    /// Has a process read at every scan again, because it is expected to change soon.
     pub fn treat_as_new(&mut self, pid: i32) {
         self.first_seen.remove(&pid);
     }
@@ -52,7 +54,7 @@ mod tests {
         let (mut listing, start) = (Listing::default(), Instant::now());
         let mut read = |pids: &[i32], is_idle, second| {
             let now = start + Duration::from_secs(second);
-            let (mut read, skipped) = listing.sift(pids.iter().copied(), is_idle, now);
+            let (mut read, skipped) = listing.partition(pids.iter().copied(), is_idle, now);
             assert_eq!(read.len() + skipped.len(), pids.len());
             read.sort_unstable();
             read

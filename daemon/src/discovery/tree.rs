@@ -1,4 +1,4 @@
-//! The processes of a scoped run: the given ones and their descendants. No other is looked at.
+//! The processes of a scoped run: the given ones and their descendants. No other process is read.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -11,8 +11,8 @@ use hugepaged_kernel::claims::Claims;
 use hugepaged_kernel::{Identity, exit};
 use procfs::process::{Stat, StatFlags};
 
-use super::Description;
 use super::descendants::Descendants;
+use super::description::Description;
 use crate::launch::stderr;
 
 /// A PID and its start time, which together name one process for good.
@@ -72,7 +72,7 @@ impl ProcessTree {
         Ok(())
     }
 
-    /// The process is about to run `program`.
+    /// Adds the launcher, which is about to exec `program`.
     pub fn add_command(
         &mut self,
         pid: i32,
@@ -100,7 +100,7 @@ impl ProcessTree {
         self.members.is_empty()
     }
 
-    /// A pidfd of the oldest member, once for each. The run cannot end before that one exits.
+    /// A pidfd of the oldest member, once for each such member. The run cannot end before it exits.
     pub(super) fn watch_oldest(&mut self) -> Option<OwnedFd> {
         if self.watched.is_some_and(|member| self.has(member)) {
             return None;
@@ -146,12 +146,13 @@ impl ProcessTree {
             living = self.visit();
         }
         if let Some(claims) = claims {
-            self.members
-                .keys()
-                .filter(|pid| !living.contains_key(pid))
-                .for_each(|&pid| claims.release(pid));
-            // One that another scoped run has claimed stays that run's.
-            living.keys().for_each(|&pid| _ = claims.claim(pid));
+            for &pid in self.members.keys().filter(|pid| !living.contains_key(pid)) {
+                claims.release(pid);
+            }
+            // A process that another scoped run has claimed stays that run's.
+            for &pid in living.keys() {
+                claims.claim(pid);
+            }
         }
         self.members = living.iter().map(|(&pid, stat)| (pid, stat.starttime)).collect();
         living.into_values().collect()
@@ -169,7 +170,7 @@ impl ProcessTree {
         for stat in unvisited.iter().chain(&forked) {
             exited.remove(&stat.pid);
         }
-        // This also drops a PID that went to a stranger before it was read.
+        // This also drops a PID that went to an unrelated process before it was read.
         self.descendants.update(&exited);
         unvisited.extend(forked.into_iter().filter(|it| self.descendants.pids().contains(&it.pid)));
 

@@ -2,10 +2,10 @@
 //! message is about, whatever the guest claims.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use hugepaged_policy::{Event, GuestRefusal};
+use hugepaged_policy::GuestRefusal;
 use hugepaged_types::{Node, ProcessId};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::UnixStream;
@@ -14,17 +14,21 @@ use tokio::task::AbortHandle;
 use tokio::time::sleep;
 
 use super::protocol::{self, GuestMessage, MAX_LINE_BYTES};
-use crate::control::Listener;
-use crate::event_loop::{Daemon, Mailbox, Message};
-use crate::telemetry::health::HealthCondition;
+use crate::context::Context;
+use crate::health::{Health, HealthCondition};
+use crate::mailbox::Mailbox;
+use crate::unix_socket::Listener;
 
-/// A guest may send one line in this time, and so many at once.
+/// A guest may send one line in each interval, and `BURST` lines at once.
 const LINE_INTERVAL: Duration = Duration::from_millis(250);
 const BURST: u32 = 8;
 /// Anybody may connect, so this bounds what that costs.
 const ACCEPT_INTERVAL: Duration = Duration::from_millis(5);
 
-/// Ends when it is dropped.
+/// A line from a guest, or why the line was refused.
+pub type Received = (ProcessId, Result<GuestMessage, GuestRefusal>);
+
+/// Aborts its task when it is dropped.
 struct Task(AbortHandle);
 
 impl Drop for Task {
@@ -38,102 +42,95 @@ struct Connection {
     answers: OwnedWriteHalf,
 }
 
-pub struct Downlink {
+struct Server {
     path: PathBuf,
     _accepting: Task,
-    /// One for each guest at most.
+    /// At most one connection for each guest.
     connections: BTreeMap<ProcessId, Connection>,
 }
 
-async fn accept(listener: Listener, mailbox: Mailbox) {
+pub struct Downlink {
+    server: Option<Server>,
+    connected: Mailbox<UnixStream>,
+    received: Mailbox<Received>,
+}
+
+async fn accept(listener: Listener, mailbox: Mailbox<UnixStream>) {
     loop {
-        let _ = mailbox.send(Message::GuestConnected(listener.accept().await));
+        mailbox.send(listener.accept().await);
         sleep(ACCEPT_INTERVAL).await;
     }
 }
 
-async fn read(stream: OwnedReadHalf, id: ProcessId, mailbox: Mailbox) {
+async fn read(stream: OwnedReadHalf, id: ProcessId, mailbox: Mailbox<Received>) {
     let mut reader = BufReader::new(stream);
-    let mut paid_at = Instant::now();
+    let mut charged_until = Instant::now();
     loop {
         let mut line = Vec::new();
         let mut limited = (&mut reader).take(MAX_LINE_BYTES as u64);
         if !matches!(limited.read_until(b'\n', &mut line).await, Ok(1..)) {
             return;
         }
-        let is_flooding = paid_at >= Instant::now() + LINE_INTERVAL * BURST;
-        let said = if is_flooding {
+        let is_flooding = charged_until >= Instant::now() + LINE_INTERVAL * BURST;
+        let message = if is_flooding {
             Err(GuestRefusal::Flooding)
         } else {
-            paid_at = paid_at.max(Instant::now()) + LINE_INTERVAL;
+            charged_until = charged_until.max(Instant::now()) + LINE_INTERVAL;
             GuestMessage::decode(&line).ok_or(GuestRefusal::Malformed)
         };
-        let _ = mailbox.send(Message::GuestSaid(id, said));
+        mailbox.send((id, message));
         if is_flooding {
-            // The rest waits in the guest, at its own cost.
+            // Further lines wait in the guest, at the guest's cost.
             sleep(LINE_INTERVAL).await;
         }
     }
 }
 
-impl Daemon {
-    /// Opens, moves or closes the socket, as the config says.
-    pub fn listen_to_guests(&mut self) {
-        let wanted = self.config.guest_socket.clone();
-        self.downlink.take_if(|downlink| Some(&downlink.path) != wanted.as_ref());
-        self.health.set(HealthCondition::GuestSocket, None);
-        let Some(path) = wanted.filter(|_| self.downlink.is_none()) else { return };
-        match Listener::bind(&path) {
-            Ok(listener) => {
-                let task = tokio::spawn(accept(listener, self.mailbox.clone()));
-                let (_accepting, connections) = (Task(task.abort_handle()), BTreeMap::new());
-                self.downlink = Some(Downlink { path, _accepting, connections });
-            }
-            Err(error) => {
-                let path = path.display();
-                let message =
-                    format!("cannot listen to guests on {path}: {error}; a reload tries again");
-                self.health.set(HealthCondition::GuestSocket, Some(message));
-            }
-        }
+impl Downlink {
+    pub fn new(connected: Mailbox<UnixStream>, received: Mailbox<Received>) -> Self {
+        Self { server: None, connected, received }
     }
 
-    /// QEMU connects again by itself, so one that has not been scanned yet is turned away too.
-    pub fn admit_guest(&mut self, stream: UnixStream) {
+    /// Opens, moves or closes the socket.
+    pub fn configure(&mut self, path: Option<&Path>, health: &mut Health) {
+        self.server.take_if(|server| Some(server.path.as_path()) != path);
+        let mut failure = None;
+        if let Some(path) = path
+            && self.server.is_none()
+            && let Err(error) = self.listen(path)
+        {
+            let path = path.display();
+            failure =
+                Some(format!("cannot listen to guests on {path}: {error}; a reload tries again"));
+        }
+        health.renew(HealthCondition::GuestSocket, failure);
+    }
+
+    fn listen(&mut self, path: &Path) -> anyhow::Result<()> {
+        let task = tokio::spawn(accept(Listener::bind(path)?, self.connected.clone()));
+        let _accepting = Task(task.abort_handle());
+        self.server = Some(Server { path: path.into(), _accepting, connections: BTreeMap::new() });
+        Ok(())
+    }
+
+    /// Refuses a peer that is not a known guest. That includes a QEMU that has not been scanned yet,
+    /// which connects again by itself.
+    pub fn admit(&mut self, cx: &Context, stream: UnixStream) -> Result<(), GuestRefusal> {
         let pid = stream.peer_cred().ok().and_then(|peer| peer.pid());
-        let id = self.processes.entries.keys().copied().find(|id| Some(id.pid) == pid);
-        let Some((downlink, id)) =
-            self.downlink.as_mut().zip(id.filter(|&id| self.engine.is_guest(id)))
-        else {
-            return self.metrics.count_guest_refusal(GuestRefusal::Stranger);
-        };
+        let id = cx.processes.iter().map(|(id, _)| id).find(|id| Some(id.pid) == pid);
+        let id = id.filter(|&id| cx.engine.is_guest(id)).ok_or(GuestRefusal::Stranger)?;
+        let server = self.server.as_mut().ok_or(GuestRefusal::Stranger)?;
         let (stream, answers) = stream.into_split();
-        let task = tokio::spawn(read(stream, id, self.mailbox.clone()));
-        downlink.connections.retain(|id, _| self.processes.entries.contains_key(id));
-        downlink
-            .connections
-            .insert(id, Connection { _reading: Task(task.abort_handle()), answers });
+        let task = tokio::spawn(read(stream, id, self.received.clone()));
+        server.connections.retain(|&id, _| cx.processes.get(id).is_some());
+        server.connections.insert(id, Connection { _reading: Task(task.abort_handle()), answers });
+        Ok(())
     }
 
-    pub fn hear_guest(&mut self, id: ProcessId, said: Result<GuestMessage, GuestRefusal>) {
-        match said {
-            Ok(GuestMessage::Tables(blocks)) => self.step(Event::GuestTables(id, blocks)),
-            Ok(GuestMessage::Homes(homes)) => self.step(Event::GuestHomes(id, homes)),
-            Err(refusal) => self.count_guest_refusal(id, refusal),
-        }
-    }
-
-    /// A guest that does not read loses its answers: none waits here.
-    pub fn answer_guest(&self, id: ProcessId, nodes: &[Option<Node>]) {
-        if let Some(connection) = self.downlink.as_ref().and_then(|it| it.connections.get(&id)) {
+    /// Answers are not queued, so a guest that does not read loses them.
+    pub fn answer(&self, id: ProcessId, nodes: &[Option<Node>]) {
+        if let Some(connection) = self.server.as_ref().and_then(|it| it.connections.get(&id)) {
             let _ = connection.answers.try_write(protocol::encode_answer(nodes).as_bytes());
-        }
-    }
-
-    pub fn count_guest_refusal(&mut self, id: ProcessId, refusal: GuestRefusal) {
-        self.metrics.count_guest_refusal(refusal);
-        if let Some(entry) = self.processes.entries.get_mut(&id) {
-            *entry.guest_refusals.entry(refusal).or_default() += 1;
         }
     }
 }

@@ -4,9 +4,7 @@
 mod downlink;
 mod protocol;
 mod uplink;
-mod view;
 
-pub use downlink::Downlink;
+pub use downlink::{Downlink, Received};
 pub use protocol::GuestMessage;
 pub use uplink::Uplink;
-pub use view::{describe, local_tables};

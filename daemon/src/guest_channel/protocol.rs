@@ -9,14 +9,14 @@ const HOMES: &str = "homes/1";
 /// The host's only line, which it sends only in answer to [`HOMES`].
 const VCPUS: &str = "vcpus/1";
 const UNKNOWN_NODE: &str = "-";
-/// With its newline. A virtio port takes this much in one write.
+/// The longest line, with its newline. A virtio port takes this much in one write.
 pub const MAX_LINE_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum GuestMessage {
-    /// All its blocks of page tables.
+    /// All the blocks that hold the guest's page tables.
     Tables(Vec<GuestBlock>),
-    /// Asks where its vCPUs are, and names a node for some of those blocks.
+    /// Asks where the guest's vCPUs are, and names a node for some of those blocks.
     Homes(Vec<(GuestBlock, Node)>),
 }
 

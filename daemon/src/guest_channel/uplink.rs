@@ -1,4 +1,4 @@
-//! The guest's end of the channel. It repeats itself, so a host that restarts needs no handshake.
+//! The guest's end of the channel. Its lines are repeated, so a restarted host needs no handshake.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
@@ -8,17 +8,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use hugepaged_kernel::host::RamMap;
-use hugepaged_policy::{Event, GroupSource, VcpuGroup};
+use hugepaged_policy::VcpuGroup;
 use hugepaged_types::{Block, FrameReply, GroupBlock, VcpuNodes};
 use nix::fcntl::OFlag;
 
 use super::protocol::{self, GuestMessage, MAX_LINE_BYTES};
-use crate::event_loop::Daemon;
-use crate::telemetry::health::HealthCondition;
+use crate::health::{Health, HealthCondition};
 
 const INTERVAL: Duration = Duration::from_secs(2);
-/// An older host counts each question as malformed. So after this many turns with no answer, only
-/// one in as many asks.
+/// An older host counts each question as malformed. So after this many unanswered turns, the
+/// guest asks only once in as many turns.
 const MAX_UNANSWERED: u32 = 5;
 
 struct Port {
@@ -38,7 +37,7 @@ impl Port {
         Ok(Self { path: path.into(), file, ram: RamMap::read(Path::new("/"))?, unread: Vec::new() })
     }
 
-    /// The latest that has come. A port that fails is noticed by the next write.
+    /// The host's latest answer. A port that fails is noticed by the next write.
     fn answer(&mut self) -> Option<VcpuNodes> {
         let _ = (&self.file).take(MAX_LINE_BYTES as u64).read_to_end(&mut self.unread);
         let whole = self.unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
@@ -64,7 +63,7 @@ pub struct Uplink {
 }
 
 impl Uplink {
-    pub fn note(&mut self, reply: &FrameReply) {
+    pub fn on_frame_reply(&mut self, reply: &FrameReply) {
         match reply {
             FrameReply::TablePool(pool) => self.blocks = pool.iter().map(|it| it.block).collect(),
             FrameReply::GroupPool(pool) => self.group_blocks.clone_from(pool),
@@ -76,7 +75,7 @@ impl Uplink {
         (self.blocks.len() + self.group_blocks.len()) as u64
     }
 
-    /// With groups, it also asks where the vCPUs are.
+    /// With `groups`, the lines also ask where the vCPUs are.
     fn lines(&self, ram: &RamMap, groups: Option<&[VcpuGroup]>) -> Vec<GuestMessage> {
         let blocks = self.blocks.iter().chain(self.group_blocks.iter().map(|it| &it.block));
         let tables = blocks.filter_map(|&block| ram.guest_block(block)).collect();
@@ -93,23 +92,24 @@ impl Uplink {
         let mut port = self.port.take().map_or_else(|| Port::open(path), Ok)?;
         let turns = self.turns_unanswered;
         let asks = turns < MAX_UNANSWERED || turns.is_multiple_of(MAX_UNANSWERED);
-        let lines = self.lines(&port.ram, groups.filter(|_| asks));
+        let lines = self.lines(&port.ram, if asks { groups } else { None });
         let result = lines.iter().try_for_each(|it| port.file.write_all(it.encode().as_bytes()));
-        let is_unheard = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
-        self.port = (result.is_ok() || is_unheard).then_some(port);
+        let would_block = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        self.port = (result.is_ok() || would_block).then_some(port);
         self.turns_unanswered =
             if groups.is_some() && result.is_ok() { turns.wrapping_add(1) } else { 0 };
-        ensure!(!is_unheard, "no daemon listens on the host");
+        ensure!(!would_block, "no daemon listens on the host");
         Ok(result?)
     }
 
-    fn hear(&mut self) -> Option<VcpuNodes> {
+    pub fn receive(&mut self) -> Option<VcpuNodes> {
         let nodes = self.port.as_mut()?.answer()?;
-        (self.turns_unanswered, self.knows_no_vcpu) = (0, nodes.iter().all(Option::is_none));
+        self.turns_unanswered = 0;
+        self.knows_no_vcpu = nodes.iter().all(Option::is_none);
         Some(nodes)
     }
 
-    fn complaint(&self) -> Option<&'static str> {
+    fn warning(&self) -> Option<&'static str> {
         if self.turns_unanswered > MAX_UNANSWERED {
             Some(
                 "the host does not say where the vCPUs are: its daemon is older, or does not manage this machine",
@@ -119,27 +119,21 @@ impl Uplink {
                 .then_some("the host finds no vCPU threads: QEMU needs -name debug-threads=on")
         }
     }
-}
 
-impl Daemon {
-    /// Takes the host's answer, and tells it where the pool is, if that is due.
-    pub fn call_hypervisor(&mut self) {
-        let asks = self.engine.group_source() == GroupSource::AskHost;
-        if let Some(nodes) = asks.then(|| self.uplink.hear()).flatten() {
-            self.step(Event::VcpuNodes(nodes));
-        }
-        let (uplink, wanted) = (&mut self.uplink, self.config.hypervisor_port.as_ref());
-        uplink.port.take_if(|port| Some(&port.path) != wanted);
-        let complaint = uplink.complaint().filter(|_| asks && wanted.is_some());
-        self.health.set(HealthCondition::VcpuNodes, complaint.map(Into::into));
-        let Some(path) = wanted else {
-            return self.health.set(HealthCondition::HypervisorPort, None);
+    /// Tells the host where the page-table pool is, if that is due. With `groups`, also asks the host
+    /// where the vCPUs are.
+    pub fn poll(&mut self, path: Option<&Path>, groups: Option<&[VcpuGroup]>, health: &mut Health) {
+        self.port.take_if(|port| Some(port.path.as_path()) != path);
+        let warning = if groups.is_some() && path.is_some() { self.warning() } else { None };
+        health.set(HealthCondition::VcpuNodes, warning.map(Into::into));
+        let Some(path) = path else {
+            health.set(HealthCondition::HypervisorPort, None);
+            return;
         };
-        if uplink.sent_at.is_none_or(|time| time.elapsed() >= INTERVAL) {
-            uplink.sent_at = Some(Instant::now());
-            let result = uplink.send(path, asks.then(|| self.engine.vcpu_groups()));
+        if self.sent_at.is_none_or(|time| time.elapsed() >= INTERVAL) {
+            self.sent_at = Some(Instant::now());
             let message = |error| format!("cannot reach the host by {}: {error}", path.display());
-            self.health.set(HealthCondition::HypervisorPort, result.err().map(message));
+            health.set(HealthCondition::HypervisorPort, self.send(path, groups).err().map(message));
         }
     }
 }

@@ -12,11 +12,10 @@ use hugepaged_kernel::launch::{self, Account, Side};
 use nix::unistd::{AccessFlags, access};
 
 use crate::args::Args;
-use crate::startup::COMMAND_THREADS;
 
-/// From the daemon. Anything else is the text of its error.
+/// Sent by the daemon. Anything else is the text of its error.
 const READY: u8 = 0;
-/// From the launcher. A successful `exec` closes the channel instead.
+/// Sent by the launcher. A successful `exec` closes the channel instead.
 const EXEC_FAILED: u8 = 1;
 
 #[derive(Debug)]
@@ -28,13 +27,14 @@ impl std::fmt::Display for CannotRun {
     }
 }
 
-/// As `env` and `timeout` do, so that our failures can be told from the command's.
+/// The exit codes of `env` and `timeout`, which tell the daemon's failures from the command's.
 pub fn status_of_failure(error: &anyhow::Error, has_command: bool) -> i32 {
-    match error.downcast_ref::<io::Error>().filter(|_| error.is::<CannotRun>()) {
-        Some(cause) if cause.kind() == io::ErrorKind::NotFound => 127,
-        Some(_) => 126,
-        None if has_command => 125,
-        None => 1,
+    let cannot_run = error.is::<CannotRun>();
+    match error.downcast_ref::<io::Error>() {
+        Some(cause) if cannot_run && cause.kind() == io::ErrorKind::NotFound => 127,
+        Some(_) if cannot_run => 126,
+        _ if has_command => 125,
+        _ => 1,
     }
 }
 
@@ -44,14 +44,14 @@ pub struct Launcher {
     pub pid: i32,
     /// What the command will run, if it can be found.
     pub program: Option<PathBuf>,
-    /// Its parent, which may be `sudo`.
+    /// The launcher's parent, which may be `sudo`.
     pub parent: i32,
 }
 
-/// Returns `Ok` only in the daemon. To be called before any thread starts.
-pub fn fork_daemon(args: &Args) -> anyhow::Result<Launcher> {
+/// Returns `Ok` only in the daemon, which needs room for `threads`. Call this before any starts.
+pub fn fork_daemon(args: &Args, threads: u64) -> anyhow::Result<Launcher> {
     let (pid, parent) = (nix::unistd::getpid().as_raw(), nix::unistd::getppid().as_raw());
-    match launch::detach(COMMAND_THREADS) {
+    match launch::detach(threads) {
         Ok(Side::Daemon(channel)) => {
             Ok(Launcher { channel, pid, program: find_program(&args.command[0]), parent })
         }
@@ -96,7 +96,7 @@ fn exec(command: &[OsString]) -> anyhow::Error {
     }
 }
 
-/// As `execvp` will. A server may have forked and exited before its `/proc/PID/exe` can be read.
+/// Searches as `execvp` will, because a server may fork and exit before its `/proc/PID/exe` can be read.
 fn find_program(name: &OsStr) -> Option<PathBuf> {
     if name.as_encoded_bytes().contains(&b'/') {
         return Path::new(name).canonicalize().ok();

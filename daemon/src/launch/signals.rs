@@ -16,7 +16,7 @@ const HANDLED: [Signal; 6] = [
     Signal::SIGUSR2,
 ];
 
-/// To be called before any thread starts.
+/// Blocks the handled signals. Call this before any thread starts.
 pub fn block() -> nix::Result<()> {
     SigSet::from_iter(HANDLED).thread_block()
 }
@@ -24,7 +24,7 @@ pub fn block() -> nix::Result<()> {
 /// The signals that [`block`] holds back.
 pub struct Signals {
     fd: SignalFd,
-    /// A duplicate of it. tokio waits on any descriptor as on a pipe, and `AsyncFd` needs `unsafe`.
+    /// A duplicate of `fd`. tokio waits on any descriptor as on a pipe, and `AsyncFd` needs `unsafe`.
     readiness: pipe::Receiver,
 }
 

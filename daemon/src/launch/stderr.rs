@@ -43,10 +43,10 @@ fn terminal_behind_sudo(parent: i32) -> Option<File> {
 }
 
 /// Whether stderr is a pipe or socket that none of the processes has as its stdout or stderr, so
-/// that its reader would see the end of it but for us.
+/// that its reader would see EOF but for the daemon.
 pub fn is_held_only_by_us(pids: impl IntoIterator<Item = i32>) -> bool {
     let Ok(ours) = fs::metadata("/proc/self/fd/2") else { return false };
-    // The journal waits for no end, and the log goes on there.
+    // The journal does not wait for EOF, and the log goes on there.
     let has_reader = (ours.file_type().is_fifo() || ours.file_type().is_socket()) && !is_journal();
     let is_ours = |path: String| {
         fs::metadata(path).is_ok_and(|file| (file.dev(), file.ino()) == (ours.dev(), ours.ino()))
@@ -61,7 +61,8 @@ pub fn close() {
     }
 }
 
-/// The variable alone is not enough: children of a service inherit it.
+/// Whether stderr is the journal. `JOURNAL_STREAM` alone is not enough: a service's children
+/// inherit the variable.
 pub fn is_journal() -> bool {
     let stderr =
         fs::metadata("/proc/self/fd/2").map(|file| format!("{}:{}", file.dev(), file.ino()));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sd_notify::NotifyState;
 
-/// Silent when we run a command: the unit's socket is then the command's to use.
+/// Disabled for a command's daemon: the unit's notification socket is then the command's to use.
 #[derive(Clone, Copy)]
 pub struct Systemd {
     pub enabled: bool,
@@ -35,7 +35,7 @@ impl Systemd {
 
     /// How often to call [`Self::alive`], if at all.
     pub fn watchdog_interval(self) -> Option<Duration> {
-        sd_notify::watchdog_enabled().filter(|_| self.enabled).map(|limit| limit / 3)
+        if self.enabled { sd_notify::watchdog_enabled().map(|limit| limit / 3) } else { None }
     }
 
     pub fn alive(self) {

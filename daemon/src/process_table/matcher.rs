@@ -1,60 +1,56 @@
 //! Matches processes against the rules on a thread of its own, as that costs the number of rules
 //! times the length of the command lines.
 //!
-//! One batch is in flight at a time, so every rule_match is for the config that is in force when it
+//! One batch is in flight at a time, so every result is for the config that is in force when it
 //! arrives, and a reload's batch misses no process.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use hugepaged_config::{Config, Scope, Verdict};
-use hugepaged_kernel::Identity;
-use hugepaged_policy::Event;
+use hugepaged_config::{Config, Verdict};
 use hugepaged_types::{Bytes, ProcessId};
 
-use crate::discovery::Description;
-use crate::event_loop::{Daemon, Message};
-use crate::process_table::RuleMatches;
+use super::table::{Candidate, ProcessTable, RuleMatches};
+use crate::mailbox::Mailbox;
 use crate::worker::Worker;
 
 /// Bounds the loop's work for one batch, and how long a reload waits for its turn.
 const BATCH_PROCESSES: usize = 64;
 
-/// A process as it was described at one time.
-#[derive(Clone)]
-pub struct Candidate {
-    pub identity: Identity,
-    pub scope: Scope,
-    pub description: Arc<Description>,
-}
-
 pub enum Matched {
     Processes(Vec<(ProcessId, Candidate, Verdict)>),
-    /// With a rule_match for every entry of the process table.
+    /// A new config, and how every process in the table matches it.
     Reload(Arc<Config>, RuleMatches),
 }
 
 pub struct Matcher {
-    thread: Worker,
+    worker: Worker,
+    mailbox: Mailbox<Matched>,
     is_busy: bool,
-    /// The latest description of each process that awaits a rule_match. It is in `queue`, or in flight.
+    /// The latest description of each process that is in `queue` or in flight.
     pending: BTreeMap<ProcessId, Candidate>,
     queue: VecDeque<ProcessId>,
-    /// Of pending processes that are not in the process table yet.
+    /// The RSS of pending processes that are not in the table yet.
     sizes: BTreeMap<ProcessId, Bytes>,
     next_config: Option<Arc<Config>>,
 }
 
 impl Matcher {
-    pub fn new(thread: Worker) -> Self {
+    pub fn new(worker: Worker, mailbox: Mailbox<Matched>) -> Self {
         Self {
-            thread,
+            worker,
+            mailbox,
             is_busy: false,
             pending: BTreeMap::new(),
             queue: VecDeque::new(),
             sizes: BTreeMap::new(),
             next_config: None,
         }
+    }
+
+    /// Makes the next batch match the whole table against `config`.
+    pub fn enqueue_reload(&mut self, config: Config) {
+        self.next_config = Some(Arc::new(config));
     }
 
     pub fn enqueue(&mut self, id: ProcessId, candidate: Candidate) {
@@ -68,40 +64,28 @@ impl Matcher {
         self.sizes.remove(&id);
     }
 
-    fn next_batch(&mut self) -> Vec<(ProcessId, Candidate)> {
-        let ids = std::iter::from_fn(|| self.queue.pop_front());
-        let living = ids.filter_map(|id| Some((id, self.pending.get(&id)?.clone())));
-        living.take(BATCH_PROCESSES).collect()
-    }
-
-    /// Notes that `matched` has its rule_match. Returns false if the process has gone meanwhile.
-    fn settle(&mut self, id: ProcessId, matched: &Candidate) -> bool {
-        let Some(latest) = self.pending.get(&id) else { return false };
-        if Arc::ptr_eq(&latest.description, &matched.description) {
-            self.pending.remove(&id);
-        } else {
-            self.queue.push_back(id);
+    /// Keeps the RSS of a pending process for [`Self::take_size`].
+    pub fn defer_size(&mut self, id: ProcessId, resident: Bytes) {
+        if self.pending.contains_key(&id) {
+            self.sizes.insert(id, resident);
         }
-        true
-    }
-}
-
-impl Daemon {
-    /// Has `config` take over once every entry has been matched against it.
-    pub fn match_for_reload(&mut self, config: Config) {
-        self.matcher.next_config = Some(Arc::new(config));
-        self.match_next_batch();
     }
 
-    pub fn match_next_batch(&mut self) {
-        if self.matcher.is_busy {
+    pub fn take_size(&mut self, id: ProcessId) -> Option<Bytes> {
+        self.sizes.remove(&id)
+    }
+
+    /// Starts the next batch, unless one is in flight.
+    pub fn start_batch(&mut self, processes: &ProcessTable, config: &Arc<Config>) {
+        if self.is_busy {
             return;
         }
-        if let Some(config) = self.matcher.next_config.take() {
-            let members = self.processes.entries.iter();
-            let batch: Vec<_> =
-                members.map(|(&id, it)| (id, Arc::clone(&it.description), it.scope)).collect();
-            self.run_matcher(move || {
+        if let Some(config) = self.next_config.take() {
+            let batch: Vec<_> = processes
+                .iter()
+                .map(|(id, it)| (id, Arc::clone(&it.description), it.scope))
+                .collect();
+            self.run(move || {
                 let rule_matches = batch
                     .into_iter()
                     .map(|(id, description, scope)| (id, config.judge(&description.info, scope)))
@@ -110,56 +94,40 @@ impl Daemon {
             });
             return;
         }
-        let (batch, config) = (self.matcher.next_batch(), Arc::clone(&self.config));
+        let ids = std::iter::from_fn(|| self.queue.pop_front());
+        let living = ids.filter_map(|id| Some((id, self.pending.get(&id)?.clone())));
+        let batch: Vec<_> = living.take(BATCH_PROCESSES).collect();
         if !batch.is_empty() {
-            self.run_matcher(move || {
-                let rule_matches = batch.into_iter().map(|(id, candidate)| {
+            let config = Arc::clone(config);
+            self.run(move || {
+                let matched = batch.into_iter().map(|(id, candidate)| {
                     let rule_match = config.judge(&candidate.description.info, candidate.scope);
                     (id, candidate, rule_match)
                 });
-                Matched::Processes(rule_matches.collect())
+                Matched::Processes(matched.collect())
             });
         }
     }
 
-    fn run_matcher(&mut self, batch: impl FnOnce() -> Matched + Send + 'static) {
-        self.matcher.is_busy = true;
+    fn run(&mut self, batch: impl FnOnce() -> Matched + Send + 'static) {
+        self.is_busy = true;
         let mailbox = self.mailbox.clone();
-        self.matcher.thread.run(move || drop(mailbox.send(Message::Matched(batch()))));
+        self.worker.run(move || _ = mailbox.send(batch()));
     }
 
-    pub fn take_matched(&mut self, matched: Matched) {
-        match matched {
-            Matched::Reload(config, rule_matches) => self.finish_reload(Ok((config, rule_matches))),
-            Matched::Processes(batch) => {
-                for (id, candidate, rule_match) in batch {
-                    if self.matcher.settle(id, &candidate) {
-                        self.enrol(id, candidate, rule_match);
-                    }
-                }
-                self.focus_watchers();
-            }
+    /// Takes a matched process off the pending list, or queues it again if it has changed meanwhile.
+    /// Returns false if the process has gone.
+    pub fn finish_process(&mut self, id: ProcessId, matched: &Candidate) -> bool {
+        let Some(latest) = self.pending.get(&id) else { return false };
+        if Arc::ptr_eq(&latest.description, &matched.description) {
+            self.pending.remove(&id);
+        } else {
+            self.queue.push_back(id);
         }
-        self.matcher.is_busy = false;
-        self.match_next_batch();
+        true
     }
 
-    fn enrol(&mut self, id: ProcessId, candidate: Candidate, rule_match: Verdict) {
-        match self.processes.describe(id, candidate, rule_match) {
-            Some(event) => self.step(event),
-            None => self.record_renaming(id),
-        }
-        if let Some(resident) = self.matcher.sizes.remove(&id) {
-            self.resize(id, resident);
-        }
-    }
-
-    pub fn resize(&mut self, id: ProcessId, resident: Bytes) {
-        if let Some(entry) = self.processes.entries.get_mut(&id) {
-            entry.resident = resident;
-            self.step(Event::Resized(id));
-        } else if self.matcher.pending.contains_key(&id) {
-            self.matcher.sizes.insert(id, resident);
-        }
+    pub fn finish_batch(&mut self) {
+        self.is_busy = false;
     }
 }

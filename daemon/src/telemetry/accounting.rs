@@ -1,14 +1,14 @@
-//! Resident memory by state, as `explain` and the metrics both give it.
+//! The figures that `explain` and the metrics both give.
 
 use std::collections::BTreeMap;
 
 use hugepaged_policy::{Mode, ProcessReport, Report, State};
-use hugepaged_types::{Bytes, ProcessId};
+use hugepaged_types::{Bytes, GuestCensus, NodeShare, ProcessId, TablePlacement};
 
 use crate::process_table::Entry;
 
-/// Processes that map shared memory mostly map the same, so it counts as much as the most that any
-/// one of them has resident.
+/// Adds a process to `total`. Processes mostly map the same shared memory, so shared memory counts as
+/// the most that any one process has resident.
 pub fn add_up(total: &mut BTreeMap<State, Bytes>, process: &ProcessReport) {
     for (&state, &bytes) in &process.bytes_by_state {
         let sum = total.entry(state).or_default();
@@ -16,7 +16,7 @@ pub fn add_up(total: &mut BTreeMap<State, Bytes>, process: &ProcessReport) {
     }
 }
 
-/// Accounts also for a process that the engine has not looked into.
+/// The engine's report on a process, or its RSS under one state if the engine has not scanned it.
 pub fn account(report: &Report<'_>, id: ProcessId, entry: &Entry) -> ProcessReport {
     report.process(id).filter(|process| process.resident() > Bytes::ZERO).unwrap_or_else(|| {
         let state = match (entry.mode(), &entry.failure) {
@@ -29,4 +29,16 @@ pub fn account(report: &Report<'_>, id: ProcessId, entry: &Entry) -> ProcessRepo
             ..ProcessReport::default()
         }
     })
+}
+
+/// The second-level tables on a vCPU's own node, as the mean over the vCPUs, and the total.
+pub fn local_tables(census: &GuestCensus) -> (u64, u64) {
+    let sum = |of: fn(&NodeShare) -> u64| census.shares.iter().map(of).sum::<u64>();
+    let local = if census.placement == TablePlacement::Replicated {
+        sum(|share| if share.vcpus > 0 { share.tables.into() } else { 0 })
+    } else {
+        sum(|share| u64::from(share.tables) * u64::from(share.vcpus))
+            / sum(|share| share.vcpus.into()).max(1)
+    };
+    (local, sum(|share| share.tables.into()))
 }

@@ -8,13 +8,12 @@ use hugepaged_config::is_unit_or_pod;
 use hugepaged_policy::{Action, Cause, Notice, ReplicaChange};
 use hugepaged_types::{Bytes, FaultSize, ProcessId, Refusal, Region, Span, TablePlacement};
 
-use crate::control::Caller;
 use crate::process_table::Entry;
 
 const MAX_ENTRIES: usize = 8192;
-/// How many entries back, and for how long, one that continues another is joined to it.
-const JOIN_DEPTH: usize = 32;
-const JOIN_TIME: Duration = Duration::from_secs(1);
+/// An action is merged into an entry that it continues, within this depth and this time.
+const MERGE_DEPTH: usize = 32;
+const MERGE_TIME: Duration = Duration::from_secs(1);
 
 pub const DONE: &str = "done";
 
@@ -48,7 +47,7 @@ impl ActionRecord {
         let on_region = |process, action: Action, cause: Cause, region: Region, change: Bytes| {
             let size = match action {
                 Action::Attach | Action::Detach => Bytes::GIGABYTE,
-                _ => Bytes::REGION,
+                Action::Promote | Action::Demote | Action::Move => Bytes::REGION,
             };
             Self {
                 span: Some(Span { start: region, end: Region(region.0 + size.whole_regions()) }),
@@ -57,18 +56,14 @@ impl ActionRecord {
             }
         };
         Some(match *notice {
-            Notice::Acted { process, action, cause, result } => Self {
-                outcome: result.outcome.map_or_else(Refusal::name, |_| DONE),
-                ..on_region(
-                    process,
-                    action,
-                    cause,
-                    result.region,
-                    Bytes::pages(
-                        result.outcome.ok().filter(|_| action != Action::Move).unwrap_or(0),
-                    ),
-                )
-            },
+            Notice::Acted { process, action, cause, result } => {
+                // The pages that a move reports were traded, and leave the RSS as it is.
+                let pages = if action == Action::Move { 0 } else { result.outcome.unwrap_or(0) };
+                Self {
+                    outcome: result.outcome.map_or_else(Refusal::name, |_| DONE),
+                    ..on_region(process, action, cause, result.region, Bytes::pages(pages))
+                }
+            }
             Notice::WouldPromote { process, region, cause } => Self {
                 outcome: "dry-run",
                 ..on_region(process, Action::Promote, cause, region, Bytes::ZERO)
@@ -101,11 +96,13 @@ impl ActionRecord {
                 }
             }
             Notice::TablesMoved { process, ref result, to_pool } => {
-                let refusal = result.refusals.first().copied().filter(|_| result.tables == 0);
+                let refusal =
+                    if result.tables == 0 { result.refusals.first().copied() } else { None };
+                let reason = if to_pool { "pool" } else { "remote" };
                 record(
                     Some(process),
                     "migrate-tables",
-                    if to_pool { "pool" } else { "remote" },
+                    reason,
                     Bytes::pages(result.tables),
                     refusal,
                 )
@@ -143,12 +140,23 @@ impl ActionRecord {
             Notice::Evacuated(step) => {
                 record(None, "evacuate", "compaction", step.copied, step.obstacle)
             }
-            _ => return None,
+            Notice::Fragmented { .. }
+            | Notice::RecoveryStarted(_)
+            | Notice::RecoveryEnded(_)
+            | Notice::ReplicaUpkeep(_)
+            | Notice::VcpusLocated(..)
+            | Notice::Traded(_)
+            | Notice::GuestRefused(..)
+            | Notice::FreePagesZeroed(_)
+            | Notice::Zeroing(_)
+            | Notice::Job(_)
+            | Notice::Compaction(_)
+            | Notice::Resumed => return None,
         })
     }
 
-    /// Returns false if `next` does not continue this.
-    fn join(&mut self, next: &Self) -> bool {
+    /// Returns false if `next` does not continue this action.
+    fn merge(&mut self, next: &Self) -> bool {
         let kind = |record: &Self| (record.process, record.action, record.reason, record.outcome);
         let span = match (self.span, next.span) {
             _ if kind(self) != kind(next) => return false,
@@ -158,13 +166,14 @@ impl ActionRecord {
             (None, None) => None,
             _ => return false,
         };
-        (self.span, self.bytes) = (span, self.bytes + next.bytes);
+        self.span = span;
+        self.bytes += next.bytes;
         self.rss_change += next.rss_change;
         true
     }
 }
 
-/// It outlives its process, and so keeps the names.
+/// A log entry outlives its process, so it keeps copies of the process's names.
 struct LogEntry {
     time: Duration,
     record: ActionRecord,
@@ -189,10 +198,10 @@ impl ActionLog {
         process: Option<&Entry>,
         rule: Option<&str>,
     ) {
-        let recent = self.entries.iter_mut().rev().take(JOIN_DEPTH);
+        let recent = self.entries.iter_mut().rev().take(MERGE_DEPTH);
         if recent
-            .take_while(|entry| time.abs_diff(entry.time) < JOIN_TIME)
-            .any(|entry| entry.record.join(&record))
+            .take_while(|entry| time.abs_diff(entry.time) < MERGE_TIME)
+            .any(|entry| entry.record.merge(&record))
         {
             return;
         }
@@ -200,23 +209,24 @@ impl ActionLog {
             self.entries.pop_front();
             self.has_forgotten = true;
         }
-        let facts = process.map(|process| &process.description.info);
+        let info = process.map(Entry::info);
         self.entries.push_back(LogEntry {
             time,
             record,
             owner: process.map_or(0, |process| process.description.owner),
-            comm: facts.map(|facts| facts.comm.as_str().into()),
-            unit: facts.and_then(|facts| facts.unit()).map(Into::into),
-            pod: facts.and_then(|facts| facts.pod()).map(Into::into),
+            comm: info.map(|info| info.comm.as_str().into()),
+            unit: info.and_then(|info| info.unit()).map(Into::into),
+            pod: info.and_then(|info| info.pod()).map(Into::into),
             rule: rule.map(Into::into),
         });
     }
 
-    pub fn select(&self, caller: Caller, filter: &LogFilter) -> api::Log {
+    /// `may_see` tells whether the caller may see the processes of a user.
+    pub fn select(&self, filter: &LogFilter, may_see: impl Fn(u32) -> bool) -> api::Log {
         let period = filter.since.unwrap_or(0.0)..=filter.until.unwrap_or(f64::MAX);
         let is_wanted = |entry: &&LogEntry| {
             let is_in = |name| is_unit_or_pod(name, entry.unit.as_deref(), entry.pod.as_deref());
-            caller.may_see(entry.owner)
+            may_see(entry.owner)
                 && period.contains(&entry.time.as_secs_f64())
                 && filter.pid.is_none_or(|pid| entry.record.process.is_some_and(|id| id.pid == pid))
                 && filter.unit.as_deref().is_none_or(is_in)
@@ -225,7 +235,7 @@ impl ActionLog {
             self.entries.iter().rev().filter(is_wanted).take(filter.limit.unwrap_or(MAX_ENTRIES));
         let mut actions: Vec<_> = newest.map(LogEntry::describe).collect();
         actions.reverse();
-        let oldest = self.entries.front().filter(|_| self.has_forgotten);
+        let oldest = if self.has_forgotten { self.entries.front() } else { None };
         api::Log { actions, forgotten_before: oldest.map(|entry| entry.time.as_secs_f64()) }
     }
 }
@@ -267,7 +277,7 @@ mod tests {
     }
 
     #[test]
-    fn neighbours_join_within_a_second_and_the_oldest_entries_go() {
+    fn neighbours_merge_within_a_second_and_the_oldest_entries_go() {
         let mut log = ActionLog::default();
         for (millis, region) in [(0, 5), (1, 9), (2, 6), (3, 4), (1500, 7)] {
             log.push(Duration::from_millis(millis), would_promote(region), None, None);
@@ -278,8 +288,8 @@ mod tests {
         assert!(!log.has_forgotten);
 
         (0..MAX_ENTRIES as u64)
-            .for_each(|n| log.push(JOIN_TIME * 9, would_promote(2 * n), None, None));
+            .for_each(|n| log.push(MERGE_TIME * 9, would_promote(2 * n), None, None));
         assert!(log.has_forgotten && log.entries.len() == MAX_ENTRIES);
-        assert_eq!(log.entries[0].time, JOIN_TIME * 9);
+        assert_eq!(log.entries[0].time, MERGE_TIME * 9);
     }
 }

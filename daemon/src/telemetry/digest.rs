@@ -8,9 +8,9 @@ use hugepaged_api::Text;
 use hugepaged_policy::Action;
 use hugepaged_types::Bytes;
 
-use crate::telemetry::action_log::{ActionRecord, DONE};
+use super::action_log::{ActionRecord, DONE};
 
-/// A burst of work gets this long to end.
+/// The first line waits this long, so that it covers a whole burst of work.
 const DELAY: Duration = Duration::from_secs(5);
 const INTERVAL: Duration = Duration::from_secs(60);
 
@@ -23,7 +23,7 @@ struct Work {
 
 #[derive(Default)]
 pub struct Digest {
-    /// By unit or pod, and by rule.
+    /// The work not logged yet, by unit or pod and by rule.
     work: BTreeMap<(Option<Text>, String), Work>,
     due: Option<Instant>,
 }
@@ -38,7 +38,11 @@ impl Digest {
             self.due = self.due.max(Some(Instant::now() + DELAY));
         }
         let work = self.work.entry((workload.map(Text::from), rule.into())).or_default();
-        *(if promotes { &mut work.promoted } else { &mut work.split }) += record.bytes;
+        if promotes {
+            work.promoted += record.bytes;
+        } else {
+            work.split += record.bytes;
+        }
         work.rss_change += record.rss_change;
     }
 

@@ -24,7 +24,7 @@ pub fn init(level: Level) -> WorkerGuard {
             .event_format(Plain)
             .fmt_fields(debug_fn(|writer, field, value| match field.name() {
                 "message" => write!(writer, "{value:?}"),
-                // It is there to filter the journal by.
+                // The `event` field is only for filtering the journal.
                 "event" => Ok(()),
                 name => write!(writer, " {name}={value:?}"),
             }))
@@ -40,7 +40,7 @@ pub fn init(level: Level) -> WorkerGuard {
     guard
 }
 
-/// Our lines mix with a command's, so each starts with our name.
+/// The daemon's lines mix with a command's, so each starts with `hugepaged:`.
 struct Plain;
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static>

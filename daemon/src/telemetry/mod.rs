@@ -1,11 +1,124 @@
-//! Logs, metrics, health, recordings and the summary of a scoped run.
+//! Turns what happens into log lines, metrics, health, recordings and a scoped run's summary.
 
 pub mod accounting;
-pub mod action_log;
-pub mod digest;
-pub mod health;
+mod action_log;
+mod digest;
 pub mod health_checks;
 pub mod logging;
-pub mod metrics;
-pub mod recorder;
-pub mod summary;
+mod metrics;
+mod recorder;
+mod summary;
+
+use hugepaged_api::Text;
+use hugepaged_policy::{Mode, Notice};
+
+pub use action_log::unix_time;
+use action_log::{ActionLog, ActionRecord};
+use digest::Digest;
+use metrics::Metrics;
+pub use metrics::{Endpoint, Scrape};
+pub use recorder::{Recorder, Recorders};
+pub use summary::Summary;
+
+use crate::context::Context;
+use crate::health::{Health, HealthCondition};
+
+pub struct Telemetry {
+    pub health: Health,
+    pub metrics: Metrics,
+    pub action_log: ActionLog,
+    pub recorders: Recorders,
+    /// `None` for the service, under `--quiet`, and once the summary has been printed.
+    pub summary: Option<Summary>,
+    /// Only the service has a digest.
+    digest: Option<Digest>,
+}
+
+impl Telemetry {
+    pub fn new(is_service: bool, summary: Option<Summary>) -> Self {
+        Self {
+            health: Health::default(),
+            metrics: Metrics::new(),
+            action_log: ActionLog::default(),
+            recorders: Recorders::default(),
+            summary,
+            digest: is_service.then(Digest::default),
+        }
+    }
+
+    pub fn on_notice(&mut self, cx: &Context, notice: &Notice) {
+        self.metrics.count(notice);
+        if let Some(record) = ActionRecord::of(notice) {
+            self.record_action(cx, record);
+        }
+        // The few notices that get a log line of their own.
+        match *notice {
+            Notice::Fragmented { retry_in } => {
+                let message = format!(
+                    "memory is fragmented, so promotions back off; the next is in {} s",
+                    retry_in.as_secs()
+                );
+                self.health.set(HealthCondition::Fragmented, Some(message));
+            }
+            Notice::RecoveryStarted(domain) => {
+                let name = cx.processes.domain_name(domain);
+                tracing::info!(
+                    event = "recovery",
+                    "memory is short, so bloat recovery starts: {name}"
+                );
+            }
+            Notice::RecoveryEnded(domain) => {
+                let name = cx.processes.domain_name(domain);
+                tracing::info!(event = "recovery", "bloat recovery ends: {name}");
+            }
+            Notice::Resumed => tracing::info!(event = "pause", "the pause has ended"),
+            _ => {}
+        }
+    }
+
+    fn record_action(&mut self, cx: &Context, record: ActionRecord) {
+        let entry = record.process.and_then(|id| cx.processes.get(id));
+        let rule = entry.and_then(|entry| entry.rule_name(&cx.config));
+        let workload = || entry.and_then(|entry| entry.info().workload());
+        self.action_log.push(unix_time(), record, entry, rule);
+        self.metrics.count_action(&record, rule.unwrap_or(""));
+        if let Some(digest) = &mut self.digest {
+            digest.add(&record, workload(), rule.unwrap_or(""));
+        }
+        tracing::debug!(
+            event = "action",
+            pid = record.process.map(|id| id.pid),
+            unit = workload().map(|name| tracing::field::display(Text::from(name))),
+            rule,
+            region = record.span.map(|span| tracing::field::display(span.start.start())),
+            cause = record.reason,
+            outcome = record.outcome,
+            "{}",
+            record.action
+        );
+    }
+
+    pub fn log_digest_if_due(&mut self) {
+        if let Some(digest) = &mut self.digest {
+            digest.log_if_due();
+        }
+    }
+
+    pub fn render_metrics(&self, cx: &Context, table_pool_blocks: u64) -> String {
+        metrics::render(cx, &self.metrics, &self.health, table_pool_blocks)
+    }
+
+    pub fn update_summary(&mut self, cx: &Context) {
+        if let Some(summary) = &mut self.summary {
+            let managed = cx.processes.in_mode(Mode::Manage).map(|(id, _)| id);
+            summary.update(&cx.engine, managed, cx.now());
+        }
+    }
+
+    pub fn print_summary(&mut self, cx: &Context) {
+        self.update_summary(cx);
+        if let Some(summary) = self.summary.take() {
+            summary.print(&self.metrics, cx.started.elapsed(), cx.dry_run);
+        }
+    }
+}

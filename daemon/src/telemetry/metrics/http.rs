@@ -21,26 +21,34 @@ use tokio::sync::{Mutex, oneshot};
 use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
-use crate::event_loop::{Daemon, Mailbox, Message};
-use crate::telemetry::health::HealthCondition;
+use crate::health::{Health, HealthCondition};
+use crate::mailbox::Mailbox;
 
-/// One more ends the oldest, so silent clients cannot lock a scraper out.
+/// A client beyond this limit evicts the oldest, so silent clients cannot lock a scraper out.
 const MAX_CLIENTS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
-/// For the whole exchange.
+/// The time limit for a whole exchange.
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// However many ask, the loop gathers the metrics no more often than this.
+/// However many clients ask, the loop gathers the metrics no more often than this.
 const MIN_AGE: Duration = Duration::from_secs(1);
 
-/// Closes when it is dropped.
+/// A request to the event loop for the text of the metrics.
+pub type Scrape = oneshot::Sender<String>;
+
 pub struct Endpoint {
+    server: Option<Server>,
+    mailbox: Mailbox<Scrape>,
+}
+
+/// Stops listening when it is dropped.
+struct Server {
     address: SocketAddr,
     task: AbortHandle,
     /// Shares the task's socket, which outlives an abort until the task is next polled.
     socket: std::net::TcpListener,
 }
 
-impl Drop for Endpoint {
+impl Drop for Server {
     fn drop(&mut self) {
         self.task.abort();
         // This frees the port at once, for an endpoint on another address.
@@ -49,7 +57,7 @@ impl Drop for Endpoint {
 }
 
 struct Source {
-    mailbox: Mailbox,
+    mailbox: Mailbox<Scrape>,
     latest: Mutex<Option<(Instant, Bytes)>>,
 }
 
@@ -58,7 +66,8 @@ impl Source {
         let mut latest = self.latest.lock().await;
         if latest.as_ref().is_none_or(|(at, _)| at.elapsed() >= MIN_AGE) {
             let (scraper, text) = oneshot::channel();
-            self.mailbox.send(Message::Scraped(scraper)).ok()?;
+            // If the loop has ended, the sender is dropped and the wait fails.
+            self.mailbox.send(scraper);
             let text = text.await.ok()?;
             *latest = Some((Instant::now(), text.into()));
         }
@@ -89,8 +98,10 @@ async fn serve(listener: TcpListener, source: Arc<Source>) {
             continue;
         };
         clients.retain(|client| !client.is_finished());
-        if clients.len() == MAX_CLIENTS {
-            clients.pop_front().iter().for_each(AbortHandle::abort);
+        if clients.len() == MAX_CLIENTS
+            && let Some(oldest) = clients.pop_front()
+        {
+            oldest.abort();
         }
         let source = Arc::clone(&source);
         let client = tokio::spawn(async move {
@@ -101,13 +112,13 @@ async fn serve(listener: TcpListener, source: Arc<Source>) {
             let _ = timeout(TIMEOUT, http.serve_connection(TokioIo::new(stream), service)).await;
         });
         clients.push_back(client.abort_handle());
-        // Let it read its request before newer clients can push it out.
+        // Let the task read its request before newer clients can push it out.
         tokio::task::yield_now().await;
     }
 }
 
-impl Endpoint {
-    fn open(address: SocketAddr, mailbox: Mailbox) -> io::Result<Self> {
+impl Server {
+    fn open(address: SocketAddr, mailbox: Mailbox<Scrape>) -> io::Result<Self> {
         let socket = std::net::TcpListener::bind(address)?;
         socket.set_nonblocking(true)?;
         let listener = TcpListener::from_std(socket.try_clone()?)?;
@@ -116,20 +127,27 @@ impl Endpoint {
     }
 }
 
-impl Daemon {
-    /// Opens, moves or closes the endpoint, as the config says.
-    pub fn serve_metrics(&mut self) {
-        let wanted = self.config.metrics_address;
-        self.endpoint.take_if(|endpoint| Some(endpoint.address) != wanted);
-        self.health.set(HealthCondition::MetricsEndpoint, None);
-        let Some(address) = wanted.filter(|_| self.endpoint.is_none()) else { return };
-        match Endpoint::open(address, self.mailbox.clone()) {
-            Ok(endpoint) => self.endpoint = Some(endpoint),
-            Err(error) => {
-                let message =
-                    format!("cannot serve metrics on {address}: {error}; a reload tries again");
-                self.health.set(HealthCondition::MetricsEndpoint, Some(message));
+impl Endpoint {
+    pub fn new(mailbox: Mailbox<Scrape>) -> Self {
+        Self { server: None, mailbox }
+    }
+
+    /// Opens, moves or closes the endpoint.
+    pub fn configure(&mut self, address: Option<SocketAddr>, health: &mut Health) {
+        self.server.take_if(|server| Some(server.address) != address);
+        let mut failure = None;
+        if let Some(address) = address
+            && self.server.is_none()
+        {
+            match Server::open(address, self.mailbox.clone()) {
+                Ok(server) => self.server = Some(server),
+                Err(error) => {
+                    failure = Some(format!(
+                        "cannot serve metrics on {address}: {error}; a reload tries again"
+                    ));
+                }
             }
         }
+        health.renew(HealthCondition::MetricsEndpoint, failure);
     }
 }

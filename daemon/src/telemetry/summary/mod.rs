@@ -8,8 +8,8 @@ use std::time::Duration;
 use hugepaged_policy::{Engine, Time};
 use hugepaged_types::{Bytes, ProcessId, Reply};
 
+use super::metrics::Metrics;
 use crate::launch::stderr::SummarySink;
-use crate::telemetry::metrics::Metrics;
 pub use sharing::Sharing;
 use snapshot::Snapshot;
 
@@ -18,24 +18,24 @@ pub struct Summary {
     pub sharing: Sharing,
     snapshot: Snapshot,
     /// The engine has taken a reply since the last snapshot.
-    has_news: bool,
+    is_stale: bool,
 }
 
 impl Summary {
     pub fn new(sink: SummarySink) -> Self {
-        Self { sink, sharing: Sharing::default(), snapshot: Snapshot::default(), has_news: false }
+        Self { sink, sharing: Sharing::default(), snapshot: Snapshot::default(), is_stale: false }
     }
 
-    pub fn note_reply(&mut self, id: ProcessId, reply: &Reply, engine: &Engine) {
-        self.has_news = true;
+    pub fn on_reply(&mut self, id: ProcessId, reply: &Reply, engine: &Engine) {
+        self.is_stale = true;
         if let Reply::Scanned(scan) = reply {
-            self.sharing.note_scan(id, scan, engine);
+            self.sharing.on_scan(id, scan, engine);
         }
     }
 
-    /// To be called now and then, and before the engine forgets a process.
+    /// Call this periodically, and before the engine forgets a process.
     pub fn update(&mut self, engine: &Engine, managed: impl Iterator<Item = ProcessId>, now: Time) {
-        if std::mem::take(&mut self.has_news) {
+        if std::mem::take(&mut self.is_stale) {
             self.snapshot.consider(self.sharing.total(&engine.report(), managed), now);
         }
     }

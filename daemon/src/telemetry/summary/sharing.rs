@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use hugepaged_policy::{Engine, Report, State};
 use hugepaged_types::{Bytes, ProcessId, Region, ScanResult};
 
-/// Where the main stack starts. A fork keeps it, and `exec` draws it anew.
+/// The start of the main stack, which identifies a program image: a fork keeps it, and `exec`
+/// randomises it anew.
 type Image = u64;
 
 #[derive(Default)]
@@ -16,7 +17,7 @@ pub struct Sharing(BTreeMap<ProcessId, Sharer>);
 #[derive(Default)]
 struct Sharer {
     image: Image,
-    /// The pages that it shares with an older process since a fork, and their sum by state.
+    /// The pages shared copy-on-write with an older process, and their sum by state.
     inherited: BTreeMap<Region, (State, Bytes)>,
     inherited_by_state: BTreeMap<State, Bytes>,
 }
@@ -41,8 +42,8 @@ impl Sharing {
         self.0.remove(&id);
     }
 
-    /// To be called once the engine has the scan.
-    pub(super) fn note_scan(&mut self, id: ProcessId, scan: &ScanResult, engine: &Engine) {
+    /// Call this once the engine has the scan.
+    pub(super) fn on_scan(&mut self, id: ProcessId, scan: &ScanResult, engine: &Engine) {
         let Some(sharer) = self.0.get_mut(&id) else { return };
         sharer.clear(scan);
         let image = sharer.image;

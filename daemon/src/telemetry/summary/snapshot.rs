@@ -36,7 +36,7 @@ impl Snapshot {
         self.bytes_by_state = bytes_by_state;
     }
 
-    /// Those that hold 2% or more, largest first.
+    /// The states that hold 2% of the peak or more, largest first.
     pub fn largest_states(&self) -> Vec<(State, Bytes)> {
         if self.peak < MIN_RESIDENT {
             return Vec::new();

@@ -2,21 +2,10 @@
 
 use hugepaged_api as api;
 use hugepaged_policy::GuestReport;
-use hugepaged_types::{GuestCensus, NodeShare, TablePlacement};
+use hugepaged_types::{GuestCensus, TablePlacement};
 
 use crate::process_table::Entry;
-
-/// The second-level tables that a vCPU finds on its own node, as the mean over the vCPUs, and all.
-pub fn local_tables(census: &GuestCensus) -> (u64, u64) {
-    let sum = |of: fn(&NodeShare) -> u64| census.shares.iter().map(of).sum::<u64>();
-    let local = if census.placement == TablePlacement::Replicated {
-        sum(|share| if share.vcpus > 0 { share.tables.into() } else { 0 })
-    } else {
-        sum(|share| u64::from(share.tables) * u64::from(share.vcpus))
-            / sum(|share| share.vcpus.into()).max(1)
-    };
-    (local, sum(|share| share.tables.into()))
-}
+use crate::telemetry::accounting::local_tables;
 
 fn second_level(census: &GuestCensus) -> api::SecondLevel {
     let (local_tables, tables) = local_tables(census);

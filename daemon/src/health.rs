@@ -3,53 +3,41 @@
 use std::collections::BTreeMap;
 
 use hugepaged_api::Text;
+use strum::{IntoStaticStr, VariantArray};
 
-macro_rules! conditions {
-    ($($variant:ident $name:literal)*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum HealthCondition {
-            $($variant,)*
-        }
-
-        impl HealthCondition {
-            pub const ALL: &[Self] = &[$(Self::$variant,)*];
-
-            /// Part of the public interface.
-            pub const fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $name,)*
-                }
-            }
-        }
-    };
-}
-
-conditions! {
-    CannotPromote "cannot-promote"
-    ThpNever "thp-never"
-    Unreachable "unreachable"
-    Stuck "stuck"
-    ShimUnusable "shim-unusable"
-    SamplerFallback "sampler-fallback"
-    NoPmu "no-pmu"
-    CannotFree "cannot-free"
-    NoChildrenLists "no-children-lists"
-    LimitUnreadable "limit-unreadable"
-    Fragmented "fragmented"
-    Frames "frames"
-    Swapping "swapping"
-    ReloadRefused "reload-refused"
-    KeysWithoutEffect "keys-without-effect"
-    RestartNeeded "restart-needed"
-    PauseFile "pause-file"
-    MetricsEndpoint "metrics-endpoint"
-    GuestSocket "guest-socket"
-    HypervisorPort "hypervisor-port"
-    VcpuNodes "vcpu-nodes"
+/// The names are part of the public interface, as log events and as metric labels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
+pub enum HealthCondition {
+    CannotPromote,
+    ThpNever,
+    Unreachable,
+    Stuck,
+    ShimUnusable,
+    SamplerFallback,
+    NoPmu,
+    CannotFree,
+    NoChildrenLists,
+    LimitUnreadable,
+    Fragmented,
+    Frames,
+    Swapping,
+    ReloadRefused,
+    KeysWithoutEffect,
+    RestartNeeded,
+    PauseFile,
+    MetricsEndpoint,
+    GuestSocket,
+    HypervisorPort,
+    VcpuNodes,
 }
 
 impl HealthCondition {
-    /// Whether it keeps the daemon from its job, and so fails `status --check`.
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    /// Whether the condition keeps the daemon from its job, and so fails `status --check`.
     fn is_problem(self) -> bool {
         matches!(self, Self::CannotPromote | Self::ThpNever | Self::Unreachable | Self::Stuck)
     }
@@ -62,7 +50,8 @@ impl Health {
     /// `None` ends the condition.
     pub fn set(&mut self, condition: HealthCondition, message: Option<String>) {
         let Some(message) = message.map(Text::from) else {
-            return drop(self.0.remove(&condition));
+            self.0.remove(&condition);
+            return;
         };
         if self.0.insert(condition, message.clone()).is_none() {
             // Most virtual machines have no PMU, and nothing can be done about that.
@@ -72,6 +61,12 @@ impl Health {
                 tracing::warn!(event = condition.name(), "{message}");
             }
         }
+    }
+
+    /// As [`Self::set`], for the result of a new attempt: a repeated failure is logged again.
+    pub fn renew(&mut self, condition: HealthCondition, message: Option<String>) {
+        self.0.remove(&condition);
+        self.set(condition, message);
     }
 
     pub fn has(&self, condition: HealthCondition) -> bool {

@@ -1,0 +1,159 @@
+//! The replies of `ps` and `explain`.
+
+use std::collections::BTreeMap;
+
+use hugepaged_api::{self as api, Error, Subject};
+use hugepaged_config::Word;
+use hugepaged_policy::{Heat, Mode, ProcessReport, ReplicaReport, Report, State};
+use hugepaged_types::{Bytes, ProcessId, Region, ReplicaLayout, Share};
+
+use super::call::Caller;
+use super::guests;
+use crate::context::Context;
+use crate::process_table::Entry;
+use crate::telemetry::accounting::{account, add_up};
+
+const MAX_REGION_RUNS: usize = 10_000;
+
+fn percent(share: Share) -> f64 {
+    (share.fraction() * 10_000.0).round() / 100.0
+}
+
+fn percent_of(part: u64, whole: u64) -> f64 {
+    percent(Share::from_fraction(part as f64 / whole as f64))
+}
+
+fn describe_replicas(replicas: &ReplicaReport) -> api::Replicas {
+    let count = replicas.layout.as_ref().map_or(0, ReplicaLayout::count);
+    api::Replicas {
+        state: replicas.state.name().into(),
+        meaning: replicas.state.meaning().into(),
+        count: count.try_into().unwrap_or(u32::MAX),
+        nodes: match replicas.layout {
+            Some(ReplicaLayout::Nodes(nodes)) => nodes.nodes().map(|node| node.0.into()).collect(),
+            _ => Vec::new(),
+        },
+        bytes: replicas.size.0,
+        max_bytes_each: replicas.limit_of_each.0,
+    }
+}
+
+fn row(cx: &Context, id: ProcessId, entry: &Entry, process: &ProcessReport) -> api::Process {
+    let reasons = process
+        .bytes_by_state
+        .iter()
+        .filter(|(state, _)| !matches!(state, State::Huge | State::Waiting));
+    api::Process {
+        pid: id.pid,
+        comm: entry.info().comm.as_str().into(),
+        unit: entry.info().unit().map(Into::into),
+        pod: entry.info().pod().map(Into::into),
+        rule: entry.rule_name(&cx.config).map(Into::into),
+        mode: entry.mode().word().into(),
+        resident_bytes: process.resident().0,
+        shared_bytes: process.bytes_in(State::SharedMemory).0,
+        huge_bytes: process.bytes_in(State::Huge).0,
+        gigantic_bytes: process.gigantic.0,
+        overhead: process.overhead.map(|overhead| api::Overhead {
+            source: overhead.source.name().into(),
+            percent: percent(overhead.current),
+            percent_without_huge: overhead.without_huge.map(percent),
+        }),
+        contiguity: process.contiguity.map(|contiguity| {
+            let share = |part: Bytes| percent_of(part.0, contiguity.resident.0);
+            api::Contiguity {
+                runs: contiguity.runs,
+                percent_in_longest_32: share(contiguity.in_longest_32),
+                percent_in_longest_128: share(contiguity.in_longest_128),
+                anchored_bytes: process.anchored.0,
+            }
+        }),
+        page_tables: process.locality.map(|locality| api::PageTables {
+            numa: locality.width.word().into(),
+            count: locality.tables,
+            percent_local: percent_of(locality.local, locality.tables),
+            percent_pooled: percent_of(locality.pooled, locality.tables),
+        }),
+        estimate: api::Estimate {
+            hot_bytes: process.estimate.hot.0,
+            busy_cpus: process.estimate.busy.as_millis() as f64 / 1000.0,
+            gain_percent: process.estimate.gain.map(percent),
+            bloat_bytes: process.estimate.bloat.map(|bytes| bytes.0),
+        },
+        guest: process.guest.as_ref().map(|guest| guests::describe(guest, entry)),
+        replicas: process.replicas.as_ref().map(describe_replicas),
+        waiting_bytes: process.bytes_in(State::Waiting).0,
+        added_rss_bytes: process.added.0,
+        stranded_bytes: process.stranded.0,
+        main_reason: reasons.max_by_key(|(_, bytes)| **bytes).map(|(state, _)| state.name().into()),
+    }
+}
+
+pub fn list_processes(cx: &Context, caller: Caller) -> api::ProcessList {
+    let report = cx.engine.report();
+    let visible = caller.visible(&cx.processes).filter(|(_, entry)| entry.mode() != Mode::Ignore);
+    let mut processes: Vec<_> =
+        visible.map(|(id, entry)| row(cx, id, entry, &account(&report, id, entry))).collect();
+    processes.sort_by_key(|process| (std::cmp::Reverse(process.resident_bytes), process.pid));
+    api::ProcessList { processes }
+}
+
+pub fn explain(
+    cx: &Context,
+    caller: Caller,
+    subject: &Subject,
+    with_regions: bool,
+) -> Result<api::Explanation, Error> {
+    let report = cx.engine.report();
+    let mut explanation =
+        api::Explanation { regions: with_regions.then(Vec::new), ..Default::default() };
+    let mut total = BTreeMap::new();
+    for (id, entry) in caller.find(&cx.processes, subject)? {
+        let process = account(&report, id, entry);
+        add_up(&mut total, &process);
+        explanation.stranded_bytes += process.stranded.0;
+        explanation.processes.push(row(cx, id, entry, &process));
+        for range in report.ranges(id) {
+            *explanation.gigabytes_by_state.entry(range.state.into()).or_default() += 1;
+        }
+        if let Some(runs) = &mut explanation.regions {
+            explanation.regions_truncated |= !append_runs(runs, &report, id);
+        }
+    }
+    for (state, bytes) in total {
+        explanation.resident_bytes += bytes.0;
+        explanation.bytes_by_state.insert(state.name().into(), bytes.0);
+        explanation.meanings.insert(state.name().into(), state.meaning().into());
+    }
+    Ok(explanation)
+}
+
+/// Returns false if not all runs fit.
+fn append_runs(runs: &mut Vec<api::RegionRun>, report: &Report<'_>, id: ProcessId) -> bool {
+    let mut regions = report.regions(id, Region::FIRST).peekable();
+    while let Some(&first) = regions.peek() {
+        if runs.len() == MAX_REGION_RUNS {
+            return false;
+        }
+        let (mut end, mut resident, mut touched) = (first.region, Bytes::ZERO, 0);
+        let is_known = first.heat != Heat::Unknown;
+        while let Some(region) = regions.next_if(|r| {
+            r.region == end && r.state == first.state && (r.heat != Heat::Unknown) == is_known
+        }) {
+            end = end.next();
+            resident += region.resident;
+            if let Heat::Coverage(pages) = region.heat {
+                touched += u64::from(pages);
+            }
+        }
+        runs.push(api::RegionRun {
+            pid: id.pid,
+            start: first.region.start().0,
+            end: end.start().0,
+            state: first.state.name().into(),
+            resident_bytes: resident.0,
+            coverage: is_known.then(|| touched / (end.0 - first.region.0)),
+        });
+    }
+    true
+}

@@ -1,0 +1,275 @@
+//! The discovery thread: scans procfs, and reports what has changed since the last scan.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+use std::{mem, thread};
+
+use hugepaged_config::Scope;
+use hugepaged_kernel::claims::Claims;
+use hugepaged_kernel::{Identity, exit};
+use hugepaged_types::{Bytes, ProcessId};
+use procfs::process::Stat;
+use tokio::net::unix::pipe;
+
+use super::description::{self, CmdlineRead, Describer, Description};
+use super::listing::{self, Listing, STARTUP_PERIOD};
+use super::tree::ProcessTree;
+use crate::mailbox::Mailbox;
+
+/// A smaller process cannot fill one huge page.
+const MIN_RESIDENT: Bytes = Bytes::REGION;
+const DESCRIPTION_MAX_AGE: Duration = Duration::from_secs(30);
+/// Each read of a command line that hangs keeps a thread, and a scoped run has few.
+const SCOPED_HUNG_READS: usize = 4;
+
+pub enum Change {
+    Described {
+        id: ProcessId,
+        identity: Identity,
+        stack_start: u64,
+        scope: Scope,
+        description: Box<Description>,
+    },
+    Resized(ProcessId, Bytes),
+    Gone(ProcessId),
+}
+
+pub struct Scan {
+    pub changes: Vec<Change>,
+    /// A scoped run has no process left.
+    pub all_exited: bool,
+    /// A pidfd of a scoped run's oldest process, when that process is another than before.
+    pub oldest: Option<OwnedFd>,
+    /// The command has ended, and only the daemon keeps the caller's stderr from closing.
+    pub has_left_stderr: bool,
+}
+
+enum Command {
+    Scan,
+    Forget(ProcessId),
+    Idle(bool),
+}
+
+#[derive(Clone)]
+pub struct Discovery(mpsc::Sender<Command>);
+
+impl Discovery {
+    /// Scans `tree`, or else every process, from the first [`Self::scan_now`].
+    pub fn start(
+        tree: Option<ProcessTree>,
+        claims: Option<Claims>,
+        mailbox: Mailbox<Scan>,
+    ) -> Self {
+        let (commands, inbox) = mpsc::channel();
+        let describer =
+            Describer::start(if tree.is_some() { SCOPED_HUNG_READS } else { usize::MAX });
+        let scanner = Scanner {
+            tree,
+            claims,
+            listing: Listing::default(),
+            is_idle: false,
+            known: HashMap::new(),
+            generation: 0,
+            describer,
+        };
+        thread::spawn(move || scanner.run(&inbox, &mailbox));
+        Self(commands)
+    }
+
+    pub fn scan_now(&self) {
+        let _ = self.0.send(Command::Scan);
+    }
+
+    /// Scans when a process exits, so that a run ends with its last process and not an interval later.
+    pub fn scan_on_exit(&self, pidfd: OwnedFd) {
+        let discovery = self.clone();
+        if let Ok(pidfd) = pipe::Receiver::from_owned_fd_unchecked(pidfd) {
+            tokio::spawn(async move {
+                let _ = pidfd.readable().await;
+                discovery.scan_now();
+            });
+        }
+    }
+
+    /// While no process is managed, changes may be noticed later.
+    pub fn set_idle(&self, is_idle: bool) {
+        let _ = self.0.send(Command::Idle(is_idle));
+    }
+
+    /// Reports that an address space is gone, so that whatever has its PID counts as new.
+    pub fn forget(&self, id: ProcessId) {
+        let _ = self.0.send(Command::Forget(id));
+    }
+}
+
+struct KnownProcess {
+    id: ProcessId,
+    identity: Identity,
+    found_at: Instant,
+    comm: String,
+    resident: Bytes,
+    description: Option<(Description, Instant)>,
+    cmdline: CmdlineRead,
+}
+
+struct Scanner {
+    tree: Option<ProcessTree>,
+    claims: Option<Claims>,
+    listing: Listing,
+    is_idle: bool,
+    known: HashMap<i32, KnownProcess>,
+    generation: u64,
+    describer: Describer,
+}
+
+impl Scanner {
+    fn run(mut self, inbox: &mpsc::Receiver<Command>, mailbox: &Mailbox<Scan>) {
+        // Until the first `scan_now`, a command's process is still the launcher.
+        if !self.wait(inbox, Duration::MAX) {
+            return;
+        }
+        let started = Instant::now();
+        loop {
+            let scan_started = Instant::now();
+            let scan = self.scan();
+            if scan.all_exited {
+                // The daemon exits on this message, and the subscription to forks must end first.
+                drop(self);
+                mailbox.send(scan);
+                return;
+            }
+            let has_changes =
+                !scan.changes.is_empty() || scan.oldest.is_some() || scan.has_left_stderr;
+            if has_changes && !mailbox.send(scan) {
+                return;
+            }
+            let interval = Duration::from_millis(match self.tree {
+                Some(_) if started.elapsed() < STARTUP_PERIOD => 100,
+                Some(_) if !self.is_idle => 500,
+                _ => 2000,
+            });
+            // Spend no more than 2% of a core, however many processes there are.
+            if !self.wait(inbox, interval.max(scan_started.elapsed() * 50).min(interval * 10)) {
+                return;
+            }
+        }
+    }
+
+    /// Returns true when the next scan is due, and false once the daemon has gone.
+    fn wait(&mut self, inbox: &mpsc::Receiver<Command>, duration: Duration) -> bool {
+        let began = Instant::now();
+        loop {
+            match inbox.recv_timeout(duration.saturating_sub(began.elapsed())) {
+                Ok(Command::Forget(id)) => self.forget(id),
+                Ok(Command::Idle(is_idle)) => self.is_idle = is_idle,
+                Ok(Command::Scan) | Err(RecvTimeoutError::Timeout) => return true,
+                Err(RecvTimeoutError::Disconnected) => return false,
+            }
+        }
+    }
+
+    fn forget(&mut self, id: ProcessId) {
+        if self.known.get(&id.pid).is_some_and(|known| known.id == id) {
+            self.known.remove(&id.pid);
+            self.listing.treat_as_new(id.pid);
+        }
+    }
+
+    fn scan(&mut self) -> Scan {
+        let mut earlier = mem::take(&mut self.known);
+        let mut stats = if let Some(tree) = &mut self.tree {
+            tree.living(self.claims.as_ref())
+        } else {
+            let (due, unchanged) =
+                self.listing.partition(listing::pids(), self.is_idle, Instant::now());
+            self.known.extend(unchanged.iter().filter_map(|pid| earlier.remove_entry(pid)));
+            due.into_iter().filter_map(|pid| Identity::read_stat(pid).ok()).collect()
+        };
+        let all_exited = self.tree.as_ref().is_some_and(ProcessTree::has_ended);
+        let oldest = self.tree.as_mut().and_then(ProcessTree::watch_oldest);
+        let has_left_stderr = self.tree.as_mut().is_some_and(ProcessTree::has_left_stderr);
+        stats.sort_by_key(|stat| (stat.starttime, stat.pid));
+
+        let mut changes = Vec::new();
+        for stat in stats {
+            let identity = Identity::of(&stat);
+            let known = match earlier.remove(&stat.pid) {
+                Some(known) if known.identity == identity => Some(known),
+                replaced => {
+                    changes.extend(replaced.map(|known| Change::Gone(known.id)));
+                    None
+                }
+            };
+            let Some(mut known) = known.or_else(|| self.admit(&stat, identity)) else { continue };
+            if self.is_ours(&stat) {
+                self.refresh(&mut known, stat, &mut changes);
+                self.known.insert(identity.pid, known);
+            } else {
+                self.listing.treat_as_new(stat.pid);
+                changes.extend(known.description.map(|_| Change::Gone(known.id)));
+            }
+        }
+        changes.extend(earlier.values().map(|known| Change::Gone(known.id)));
+        Scan { changes, all_exited, oldest, has_left_stderr }
+    }
+
+    fn admit(&mut self, stat: &Stat, identity: Identity) -> Option<KnownProcess> {
+        let is_given = self.tree.as_ref().is_some_and(|tree| tree.is_root(stat));
+        if (Bytes::pages(stat.rss) < MIN_RESIDENT && !is_given)
+            || identity.borrows_memory_of(stat.ppid)
+            // An exiting process's identity changes as it drops its mm, so it looks new.
+            || exit::is_exiting(stat.pid)
+        {
+            return None;
+        }
+        self.generation += 1;
+        Some(KnownProcess {
+            id: ProcessId { generation: self.generation, pid: stat.pid },
+            identity,
+            found_at: Instant::now(),
+            comm: String::new(),
+            resident: Bytes::ZERO,
+            description: None,
+            cmdline: CmdlineRead::default(),
+        })
+    }
+
+    fn is_ours(&self, stat: &Stat) -> bool {
+        stat.pid.cast_unsigned() != std::process::id()
+            && !self.claims.as_ref().is_some_and(|claims| claims.is_claimed_by_another(stat.pid))
+    }
+
+    fn refresh(&mut self, known: &mut KnownProcess, stat: Stat, changes: &mut Vec<Change>) {
+        let is_due = known.description.as_ref().is_none_or(|(description, read_at)| {
+            known.comm != stat.comm
+                || description.membership != description::membership(Identity::thread_of(&stat))
+                || known.found_at.elapsed() < STARTUP_PERIOD
+                || read_at.elapsed() > DESCRIPTION_MAX_AGE
+        });
+        let is_new = known.description.is_none();
+        if is_due && let Some(description) = self.describer.describe(&stat, &mut known.cmdline) {
+            if known.description.as_ref().is_none_or(|(earlier, _)| *earlier != description) {
+                let scope = self
+                    .tree
+                    .as_mut()
+                    .map_or(Scope::Service, |tree| tree.scope_of(&stat, &description));
+                changes.push(Change::Described {
+                    id: known.id,
+                    identity: known.identity,
+                    stack_start: stat.startstack,
+                    scope,
+                    description: Box::new(description.clone()),
+                });
+            }
+            known.description = Some((description, Instant::now()));
+            known.comm = stat.comm;
+        }
+        let resident = Bytes::pages(stat.rss);
+        if is_new || resident.0.abs_diff(known.resident.0) >= Bytes::REGION.0 {
+            known.resident = resident;
+            changes.push(Change::Resized(known.id, resident));
+        }
+    }
+}

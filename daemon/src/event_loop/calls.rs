@@ -1,0 +1,107 @@
+//! Routes the calls of the control socket, and applies the pauses and configs that they bring.
+
+use std::sync::Arc;
+
+use hugepaged_api::{Error, Job, Method, Metrics};
+use hugepaged_config::Config;
+use hugepaged_policy::{Event, JobKind, Settings};
+
+use super::Daemon;
+use crate::control::{self, Call, Caller, PauseChange, ReadResult, Responder};
+use crate::process_table::RuleMatches;
+use crate::telemetry::health_checks;
+
+impl Daemon {
+    pub(super) fn on_call(&mut self, Call { caller, method, responder }: Call) {
+        if !method.is_read_only() && !caller.is_privileged() {
+            responder.refuse(Error::Denied { message: "only root may do that".into() });
+            return;
+        }
+        let (cx, telemetry) = (&self.cx, &mut self.telemetry);
+        match method {
+            Method::GetStatus {} => responder.reply(control::status(cx, telemetry)),
+            Method::ListProcesses {} => responder.reply(control::list_processes(cx, caller)),
+            Method::Explain { subject, regions } => {
+                responder.respond(control::explain(cx, caller, &subject, regions == Some(true)))
+            }
+            Method::Appraise {} => {
+                self.step(control::start_estimate(&self.cx, caller));
+                control::reply_after_estimate(caller, responder, self.calls.clone());
+            }
+            Method::GetLog(filter) => {
+                responder.reply(telemetry.action_log.select(&filter, |owner| caller.may_see(owner)))
+            }
+            Method::GetMetrics {} => responder.reply(Metrics { text: self.render_metrics() }),
+            Method::Record { max_bytes } => {
+                control::start_recording(cx, &mut telemetry.recorders, max_bytes, responder)
+            }
+            Method::StopRecording {} => {
+                control::stop_recording(cx, &mut telemetry.recorders, responder)
+            }
+            Method::GetPhysicalMemory {} => control::physical_memory(cx, responder),
+            Method::Reload {} => self.reloads.request(Some(responder)),
+            Method::Pause { seconds } => match PauseChange::pause(seconds, cx.now()) {
+                Ok(change) => self.change_pause(change, responder),
+                Err(message) => responder.fail(message),
+            },
+            Method::Resume {} => self.change_pause(PauseChange::resume(), responder),
+            Method::Promote(job) => self.start_job(caller, JobKind::Promote, &job, responder),
+            Method::Demote(job) => self.start_job(caller, JobKind::Demote, &job, responder),
+            Method::Reclaim(job) => {
+                self.start_job(caller, JobKind::SplitUnderused, &job, responder)
+            }
+            Method::Compact(compact) => {
+                if let Some(request) = self.jobs.start_compaction(cx, &compact, responder) {
+                    self.step(Event::StartCompaction(request));
+                }
+            }
+        }
+    }
+
+    fn start_job(&mut self, caller: Caller, kind: JobKind, job: &Job, responder: Responder) {
+        if let Some(request) = self.jobs.start(&self.cx, caller, kind, job, responder) {
+            self.update_watchers();
+            self.step(Event::StartJob(request));
+        }
+    }
+
+    fn change_pause(&mut self, change: PauseChange, responder: Responder) {
+        self.step(Event::Paused(change.pause));
+        change.confirm(self.pause_file.as_ref(), &mut self.telemetry.health, responder);
+    }
+
+    pub(super) fn restore_pause(&mut self) {
+        if let Some(file) = &self.pause_file
+            && let Some(pause) = control::saved_pause(&self.cx, file, &mut self.telemetry.health)
+        {
+            self.step(Event::Paused(pause));
+        }
+    }
+
+    /// A valid config takes over once the matcher has matched every process against it.
+    pub(super) fn on_config_read(&mut self, result: ReadResult) {
+        match result {
+            Ok(config) => {
+                self.matcher.enqueue_reload(*config);
+                self.matcher.start_batch(&self.cx.processes, &self.cx.config);
+            }
+            Err(error) => self.reloads.finish(Err(error), &self.cx, &mut self.telemetry),
+        }
+    }
+
+    pub(super) fn apply_config(&mut self, config: Arc<Config>, rule_matches: RuleMatches) {
+        let (processes, no_longer_ignored) = self.cx.processes.replace_rule_matches(rule_matches);
+        let settings = Settings { dry_run: self.cx.dry_run, ..config.settings.clone() };
+        self.telemetry.metrics.keep_rules(&config.rules);
+        self.cx.config = config;
+        self.step(Event::Configured { settings, processes });
+        for event in no_longer_ignored {
+            self.step(event);
+        }
+        self.update_watchers();
+        let (config, health) = (&self.cx.config, &mut self.telemetry.health);
+        health_checks::config(health, &self.cx);
+        self.endpoint.configure(config.metrics_address, health);
+        self.downlink.configure(config.guest_socket.as_deref(), health);
+    }
+}

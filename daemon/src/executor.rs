@@ -1,0 +1,85 @@
+//! Runs the engine's requests on tokio's blocking threads, and reports the replies.
+
+use std::sync::{Arc, OnceLock};
+
+use hugepaged_kernel::{Backend, Cancel, Identity, Target, exit};
+use hugepaged_types::{
+    Failure, FrameReply, FrameRequest, ProcessId, ReplicaRequest, Reply, Request,
+};
+use tokio::task::spawn_blocking;
+
+use crate::mailbox::Mailbox;
+
+/// What the executor keeps for one process.
+pub struct Handle {
+    identity: Identity,
+    /// Opened by the first request, off the event loop. An ignored process is never opened.
+    target: Arc<OnceLock<Target>>,
+    /// Set while a request is in flight.
+    cancel: Option<Cancel>,
+}
+
+impl Handle {
+    pub fn new(identity: Identity) -> Self {
+        Self { identity, target: Arc::default(), cancel: None }
+    }
+
+    pub fn cancel(&self) {
+        if let Some(cancel) = &self.cancel {
+            cancel.cancel();
+        }
+    }
+
+    pub fn on_reply(&mut self) {
+        self.cancel = None;
+    }
+}
+
+pub struct Executor {
+    pub backend: Arc<Backend>,
+    pub replies: Mailbox<(ProcessId, Reply)>,
+    pub frame_replies: Mailbox<FrameReply>,
+}
+
+impl Executor {
+    pub fn submit(&self, id: ProcessId, handle: &mut Handle, request: Request) {
+        let cancel = handle.cancel.insert(Cancel::default()).clone();
+        let (identity, target) = (handle.identity, Arc::clone(&handle.target));
+        let (backend, replies) = (Arc::clone(&self.backend), self.replies.clone());
+        spawn_blocking(move || {
+            let opened = match target.get() {
+                Some(opened) => Ok(opened),
+                None => Target::open(identity).map(|opened| target.get_or_init(|| opened)),
+            };
+            let mut reply = match opened {
+                Ok(target) => backend.execute(target, &request, &cancel),
+                Err(error) => Reply::Failed(error.into()),
+            };
+            if matches!(reply, Reply::Failed(_)) && exit::is_exiting(id.pid) {
+                reply = Reply::Failed(Failure::Gone);
+            }
+            replies.send((id, reply));
+        });
+    }
+
+    pub fn submit_frames(&self, request: FrameRequest) {
+        let (backend, replies) = (Arc::clone(&self.backend), self.frame_replies.clone());
+        spawn_blocking(move || replies.send(backend.execute_on_frames(&request)));
+    }
+
+    /// Drops a process's THP override and its page-table replicas.
+    pub fn release(&self, handle: Handle) {
+        if !self.backend.can_override_thp() {
+            return;
+        }
+        let backend = Arc::clone(&self.backend);
+        spawn_blocking(move || {
+            let Some(target) = handle.target.get() else { return };
+            let execute = |request| backend.execute(target, &request, &Cancel::default());
+            execute(Request::OverrideThp(Default::default()));
+            if backend.can_replicate() {
+                execute(Request::Replicate(ReplicaRequest::Stop));
+            }
+        });
+    }
+}
