@@ -196,20 +196,16 @@ impl Daemon {
     /// Telemetry sees every notice. A few are also for a client or a guest.
     fn on_notice(&mut self, notice: &Notice) {
         self.telemetry.on_notice(&self.cx, notice);
+        let mut has_job_ended = false;
         match notice {
             Notice::GuestRefused(id, refusal) => self.count_guest_refusal(*id, *refusal),
             Notice::VcpusLocated(id, nodes) => self.downlink.answer(*id, nodes),
-            Notice::Job(progress) => {
-                if self.jobs.relay_progress(progress) {
-                    self.update_watchers();
-                }
-            }
-            Notice::Compaction(progress) => {
-                if self.jobs.relay_compaction(progress) {
-                    self.update_watchers();
-                }
-            }
+            Notice::Job(progress) => has_job_ended = self.jobs.relay_progress(progress),
+            Notice::Compaction(progress) => has_job_ended = self.jobs.relay_compaction(progress),
             _ => {}
+        }
+        if has_job_ended {
+            self.update_watchers();
         }
     }
 
