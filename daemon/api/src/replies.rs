@@ -25,7 +25,7 @@ pub struct Status {
     pub replication: String,
     pub replicated_processes: u64,
     pub replica_bytes: u64,
-    /// By number. Only in a guest with `hypervisor.vcpu_groups`.
+    /// The groups, by number. Only in a guest with `hypervisor.vcpu_groups`.
     pub vcpu_groups: Vec<VcpuGroup>,
     pub dry_run: bool,
     pub paused: bool,
@@ -33,7 +33,7 @@ pub struct Status {
     pub uptime_seconds: u64,
     pub managed_processes: u64,
     pub observed_processes: u64,
-    /// Of the managed processes, whoever made the pages.
+    /// The huge memory of managed processes, whoever made the pages.
     pub huge_bytes: u64,
     /// Absent when unlimited.
     pub max_huge_bytes: Option<u64>,
@@ -42,9 +42,9 @@ pub struct Status {
     pub added_rss_bytes: u64,
     pub demoted_bytes: u64,
     pub freed_bytes: u64,
-    /// Of `huge_bytes`.
+    /// The part of `huge_bytes` on 1 GiB pages.
     pub gigantic_bytes: u64,
-    /// Held for faults. The kernel takes it back under pressure.
+    /// Memory held for faults. The kernel takes it back under pressure.
     pub reserved_bytes: u64,
     /// Where bloat is being recovered: "host", or cgroups.
     pub recovering: Vec<Text>,
@@ -62,7 +62,7 @@ pub struct Status {
 #[serde(default)]
 pub struct VcpuGroup {
     pub cpus: Vec<u32>,
-    /// Only if the host has told it.
+    /// The group's node, if the host has named it.
     pub host_node: Option<u32>,
 }
 
@@ -87,45 +87,45 @@ pub struct Process {
     pub pid: i32,
     pub comm: Text,
     pub unit: Option<Text>,
-    /// As `NAMESPACE/NAME`, or else its UID.
+    /// The pod as `NAMESPACE/NAME`, or else its UID.
     pub pod: Option<Text>,
     pub rule: Option<String>,
     pub mode: String,
     pub resident_bytes: u64,
-    /// Of that: shmem and tmpfs.
+    /// The part of `resident_bytes` in shmem and tmpfs.
     pub shared_bytes: u64,
     pub huge_bytes: u64,
-    /// Of `huge_bytes`.
+    /// The part of `huge_bytes` on 1 GiB pages.
     pub gigantic_bytes: u64,
     pub waiting_bytes: u64,
     pub added_rss_bytes: u64,
-    /// Released from huge pages that are not split yet. It is held, and not resident.
+    /// Memory unmapped from huge pages that are not split yet. It is held, but not part of RSS.
     pub stranded_bytes: u64,
     /// The state that holds the most memory which is neither huge nor waiting.
     pub main_reason: Option<String>,
     pub overhead: Option<Overhead>,
-    /// Absent before the first look, and without the right to see frames.
+    /// Absent before the first scan of the physical layout, and without the right to see frames.
     pub contiguity: Option<Contiguity>,
     /// Only on the patched kernel, with several nodes or with the pool.
     pub page_tables: Option<PageTables>,
     pub estimate: Estimate,
-    /// Of a process that runs a KVM guest.
+    /// Present for a process that runs a KVM guest.
     pub guest: Option<Guest>,
-    /// Only where the config asks for them.
+    /// Present where the config asks for replicas.
     pub replicas: Option<Replicas>,
 }
 
-/// Of a process's page tables.
+/// The replicas of a process's page tables.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Replicas {
-    /// "replicated", or why it is not.
+    /// "replicated", or why the process is not.
     pub state: String,
     pub meaning: String,
     pub count: u32,
-    /// Empty where they are for groups of vCPUs.
+    /// Empty where the replicas are for groups of vCPUs.
     pub nodes: Vec<u32>,
-    /// Of all together.
+    /// The size of all replicas together.
     pub bytes: u64,
     pub max_bytes_each: u64,
 }
@@ -139,11 +139,12 @@ pub struct Guest {
     /// The blocks that the guest has named as its page tables', and those of them on huge pages.
     pub table_block_bytes: u64,
     pub huge_table_block_bytes: u64,
-    /// Only on the patched kernel, as is the next.
+    /// Only on the patched kernel, as is `trades`.
     pub second_level: Option<SecondLevel>,
-    /// Blocks that it asked to trade, by outcome: "done", "refused", "throttled" or "malformed".
+    /// Blocks that the guest asked to trade, by outcome:
+    /// "done", "refused", "throttled" or "malformed".
     pub trades: BTreeMap<String, u64>,
-    /// Its messages that were not followed, by reason.
+    /// The guest's messages that were not followed, by reason.
     pub refusals: BTreeMap<String, u64>,
 }
 
@@ -153,21 +154,21 @@ pub struct SecondLevel {
     /// "anywhere", "node N" or "replicated".
     pub placement: String,
     pub tables: u64,
-    /// On the node of the vCPUs that walk them.
+    /// The tables on the node of the vCPUs that walk them.
     pub local_tables: u64,
     pub root_nodes: Vec<u32>,
 }
 
-/// From samples. For an observed process, only `Appraise` takes those behind the last two figures.
+/// Estimates from samples. For an observed process, only `Appraise` samples the gain and the bloat.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Estimate {
-    /// Hot and fit for promotion, and still on base pages.
+    /// Memory that is hot and fit for promotion, and still on base pages.
     pub hot_bytes: u64,
     pub busy_cpus: f64,
-    /// Of its CPU time, which promoting the hot memory would save.
+    /// The share of the process's CPU time that promoting the hot memory would save.
     pub gain_percent: Option<f64>,
-    /// Zero-filled pages in its huge pages, which bloat recovery would free.
+    /// Zero-filled pages in the process's huge pages, which bloat recovery would free.
     pub bloat_bytes: Option<u64>,
 }
 
@@ -177,12 +178,13 @@ pub struct PageTables {
     /// "thin" or "wide".
     pub numa: String,
     pub count: u64,
-    /// On the node with the most of their children.
+    /// The share of tables that are on the node with the most of their children.
     pub percent_local: f64,
     pub percent_pooled: f64,
 }
 
-/// Of the whole 2 MiB regions of its anonymous mappings. A run is contiguous in physical memory too.
+/// The contiguity of the whole 2 MiB regions of a process's anonymous mappings.
+/// A run is contiguous in physical memory too.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Contiguity {
@@ -199,13 +201,13 @@ pub struct Contiguity {
 pub struct Overhead {
     /// "measured cycles", "counted walks" or "estimated".
     pub source: String,
-    /// At the last reading.
+    /// The overhead at the last reading.
     pub percent: f64,
-    /// On base pages alone, which is what it is ranked by.
+    /// The overhead on base pages alone, by which the process is ranked.
     pub percent_without_huge: Option<f64>,
 }
 
-/// Of `Promote`, `Demote` or `Reclaim`. In a dry run, what would have happened.
+/// The progress of `Promote`, `Demote` or `Reclaim`. In a dry run, what would have happened.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
@@ -217,7 +219,7 @@ pub struct Progress {
     pub added_rss_bytes: u64,
     pub freed_bytes: u64,
     pub skipped_bytes: BTreeMap<String, u64>,
-    /// Why it ended early, if it did.
+    /// Why the job ended early, if it did.
     pub stopped: Option<String>,
 }
 
@@ -226,15 +228,15 @@ pub struct Progress {
 pub struct Explanation {
     pub processes: Vec<Process>,
     pub resident_bytes: u64,
-    /// Held beyond that, as for [`Process::stranded_bytes`].
+    /// Memory held beyond `resident_bytes`, as for [`Process::stranded_bytes`].
     pub stranded_bytes: u64,
     pub bytes_by_state: BTreeMap<String, u64>,
-    /// What each of those states means.
+    /// What each state in `bytes_by_state` means.
     pub meanings: BTreeMap<String, String>,
     pub regions: Option<Vec<RegionRun>>,
     /// There were more runs than one reply holds.
     pub regions_truncated: bool,
-    /// The aligned gigabytes of their mappings, by state: "gigantic", "waiting", or why neither.
+    /// The aligned gigabytes of the mappings, by state: "gigantic", "waiting", or why neither.
     pub gigabytes_by_state: BTreeMap<String, u64>,
 }
 
@@ -267,7 +269,7 @@ pub struct Done {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PhysicalMemory {
-    /// Those that hold any memory.
+    /// The gigabytes that hold any memory.
     pub gigabytes: Vec<Gigabyte>,
     /// A stock kernel shows some free frames as unmovable.
     pub estimated: bool,
@@ -282,13 +284,13 @@ pub struct Gigabyte {
     pub movable_bytes: u64,
     pub unmovable_bytes: u64,
     pub reserved_bytes: u64,
-    /// Of `movable_bytes`.
+    /// The part of `movable_bytes` that is clean page cache.
     pub clean_cache_bytes: u64,
-    /// What keeps it from being emptied, if anything does.
+    /// What keeps the gigabyte from being emptied, if anything does.
     pub blocker: Option<String>,
 }
 
-/// Of `Compact`. In a dry run, what would have happened.
+/// The progress of `Compact`. In a dry run, what would have happened.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Compaction {
@@ -299,7 +301,7 @@ pub struct Compaction {
     pub dropped_cache_bytes: u64,
     /// The other gigabytes by what blocks them, once no more can be made.
     pub blocked: BTreeMap<String, Vec<u32>>,
-    /// Why it ended early, if it did.
+    /// Why compaction ended early, if it did.
     pub stopped: Option<String>,
 }
 
@@ -325,7 +327,7 @@ pub struct Action {
     pub pod: Option<Text>,
     pub rule: Option<String>,
     pub action: String,
-    /// The addresses, if it concerns some.
+    /// The address range, if the action has one.
     pub start: Option<u64>,
     pub end: Option<u64>,
     pub bytes: u64,
@@ -340,6 +342,6 @@ pub struct Action {
 #[serde(default)]
 pub struct Recorded {
     pub base64: String,
-    /// Why it has ended, in the last reply.
+    /// Why the recording has ended, in the last reply.
     pub ending: Option<String>,
 }

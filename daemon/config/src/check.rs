@@ -9,7 +9,7 @@ use crate::{Config, Error, Source};
 #[derive(Debug)]
 pub struct Checked {
     pub config: Config,
-    /// Those that were read, in order.
+    /// The drop-ins that were read, in order.
     pub drop_ins: Vec<PathBuf>,
     pub warnings: Vec<String>,
 }

@@ -18,7 +18,7 @@ pub enum Qos {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Container<'a> {
     pub id: Option<&'a str>,
-    /// Its pod's UID and class.
+    /// The UID and QoS class of the container's pod.
     pub pod: Option<(String, Qos)>,
 }
 
@@ -55,7 +55,7 @@ fn id_in(name: &str) -> Option<&str> {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PodNames {
-    /// As `NAMESPACE/NAME`.
+    /// The pod, as `NAMESPACE/NAME`.
     pub pod: String,
     pub container: String,
 }

@@ -100,7 +100,7 @@ fn in_file_order<'t, 'i>(table: &'t DeTable<'i>) -> Vec<Entry<'t, 'i>> {
     entries
 }
 
-/// No key takes a table, so that stands in for whatever else no key takes.
+/// A value of a type that no key takes becomes an empty table, which no key takes either.
 fn plain(value: &DeValue<'_>) -> Value {
     let value = match value {
         DeValue::String(text) => Some(text.as_ref().into()),
@@ -123,6 +123,15 @@ pub(crate) struct Builder {
     watermark_place: Option<Error>,
     /// `FILE:LINE` of each rule.
     pub rule_places: Vec<String>,
+}
+
+impl Config {
+    /// Reads one document. Errors give `name` as its file.
+    pub fn parse(name: &str, text: &str) -> Result<Self, Error> {
+        let mut builder = Builder::default();
+        builder.add(name.as_ref(), text)?;
+        builder.finish()
+    }
 }
 
 impl Builder {

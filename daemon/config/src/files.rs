@@ -49,7 +49,7 @@ impl Source {
         Ok(builder)
     }
 
-    /// Those in `conf.d` beside a file named `config.toml`.
+    /// The drop-ins in `conf.d` beside a file named `config.toml`.
     pub(crate) fn drop_ins(&self) -> Result<DropIns, Error> {
         let folder = self.file.with_file_name(DROP_IN_FOLDER);
         if !self.file.ends_with(MAIN_FILE) || matches!(folder.try_exists(), Ok(false)) {
@@ -63,7 +63,7 @@ impl Source {
 #[derive(Default)]
 pub(crate) struct DropIns {
     pub files: Vec<PathBuf>,
-    /// What else the folder shows.
+    /// Visible files whose names do not end in `.toml`.
     pub misnamed: Vec<PathBuf>,
 }
 

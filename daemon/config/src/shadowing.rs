@@ -1,6 +1,6 @@
 //! Finds rules that an earlier rule keeps from ever matching first.
 //!
-//! It errs towards silence: it compares two rules at a time, and knows nothing of the host.
+//! The check errs towards silence: it compares two rules at a time, and knows nothing of the host.
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use crate::pattern::{fits, is_literal, occurs_in};
 use crate::rules::{AVERSE_FAMILIES, averse_family};
 use crate::{Config, Rule};
 
-/// The rules are indexes into the config's.
+/// `rule` and `by` are indexes into the config's rules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shadowed {
     pub rule: usize,
@@ -48,10 +48,10 @@ impl Rule {
         may_match && (self.always_names(family) || self.cgroup.is_some())
     }
 
-    /// Whether it matches every process that `later` does.
+    /// Whether this rule matches every process that `later` does.
     fn covers(&self, later: &Self) -> bool {
         type Test = fn(&str, &str) -> bool;
-        // The third of each is what an absent matcher amounts to, if any pattern matches everything.
+        // The third field is the pattern that an absent matcher amounts to, if there is one.
         let matchers: [(_, _, _, Test); 8] = [
             (&self.comm, &later.comm, Some("*"), covers),
             (&self.unit, &later.unit, None, covers),

@@ -359,7 +359,7 @@ pub(crate) struct PathOrOff;
 
 impl Syntax<Option<PathBuf>> for PathOrOff {
     fn read(&self, value: &Value) -> Result<Option<PathBuf>, String> {
-        /// What the address of a socket holds.
+        /// The longest path that a Unix socket's address holds.
         const MAX_BYTES: usize = 107;
         match value.as_str().unwrap_or("").trim() {
             text if text.eq_ignore_ascii_case("off") => Ok(None),

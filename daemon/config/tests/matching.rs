@@ -4,8 +4,8 @@ use hugepaged_config::{Config, Facts, PodNames, Scope, Verdict};
 use hugepaged_policy::Mode;
 use proptest::prelude::*;
 
-fn judge(config: &str, facts: &Facts, scope: Scope) -> Verdict {
-    Config::parse("test", config).unwrap().judge(facts, scope)
+fn match_rules(config: &str, info: &Facts, scope: Scope) -> Verdict {
+    Config::parse("test", config).unwrap().judge(info, scope)
 }
 
 fn server(comm: &str, unit: &str) -> Facts {
@@ -39,9 +39,9 @@ fn each_matcher_tells_processes_apart() {
         ("user = 120", true),
         ("user = 'app'\ncomm = 'python'", false),
     ] {
-        let verdict = judge(&format!("[[rule]]\n{matcher}"), &java, Scope::Service);
+        let rule_match = match_rules(&format!("[[rule]]\n{matcher}"), &java, Scope::Service);
         let expected = if matches { Mode::Manage } else { Mode::Observe };
-        assert_eq!(verdict.settings.mode, expected, "{matcher}");
+        assert_eq!(rule_match.settings.mode, expected, "{matcher}");
     }
 }
 
@@ -54,7 +54,7 @@ fn a_user_cannot_pose_as_a_system_unit() {
 #[test]
 fn the_default_mode_is_for_the_service_only() {
     let mode = |scope| {
-        judge("defaults.mode = 'ignore'", &server("java", "a.service"), scope).settings.mode
+        match_rules("defaults.mode = 'ignore'", &server("java", "a.service"), scope).settings.mode
     };
     assert_eq!([mode(Scope::Service), mode(Scope::Descendant)], [Mode::Ignore, Mode::Manage]);
 }
@@ -73,7 +73,7 @@ fn redis_is_managed_only_when_named() {
         ("[[rule]]\nmode = 'manage'\n[[rule]]\ncomm = 'redis*'", Scope::Service, false),
     ] {
         assert_eq!(
-            judge(config, &redis, scope).settings.left_alone,
+            match_rules(config, &redis, scope).settings.left_alone,
             left_alone,
             "{config} {scope:?}"
         );
@@ -86,8 +86,8 @@ const ID: &str = "4f1c9a7be2d03c5a6e8f7b1d2c3a4e5f60718293a4b5c6d7e8f9012345678a
 fn is_matched(matcher: &str, cgroup: &str, pod_names: Option<PodNames>) -> bool {
     let cgroup =
         cgroup.replace("UID_", &UID.replace('-', "_")).replace("UID", UID).replace("ID", ID);
-    let facts = Facts { cgroup, pod_names, ..Facts::default() };
-    judge(&format!("[[rule]]\n{matcher}"), &facts, Scope::Service).rule.is_some()
+    let info = Facts { cgroup, pod_names, ..Facts::default() };
+    match_rules(&format!("[[rule]]\n{matcher}"), &info, Scope::Service).rule.is_some()
 }
 
 #[test]
@@ -154,8 +154,8 @@ fn a_common_container_name_does_not_name_redis() {
     let pod_names = Some(PodNames { pod: "shop/cache-0".into(), container: "app".into() });
     let redis = Facts { pod_names, ..server("redis-server", "kubelet.service") };
     for (matcher, left_alone) in [("container = 'app'", true), ("pod = 'cache-0'", false)] {
-        let verdict = judge(&format!("[[rule]]\n{matcher}"), &redis, Scope::Service);
-        assert_eq!((verdict.rule.is_some(), verdict.settings.left_alone), (true, left_alone));
+        let rule_match = match_rules(&format!("[[rule]]\n{matcher}"), &redis, Scope::Service);
+        assert_eq!((rule_match.rule.is_some(), rule_match.settings.left_alone), (true, left_alone));
     }
 }
 
@@ -183,8 +183,8 @@ proptest! {
     fn cmdline_matches_any_part_of_the_arguments(pattern in "[aé*?]{1,5}", cmdline in "[aéb*]{0,8}") {
         let [wanted, text] =
             [&format!("*{pattern}"), &cmdline].map(|text| text.chars().collect::<Vec<_>>());
-        let facts = Facts { cmdline, ..Facts::default() };
-        let verdict = judge(&format!("[[rule]]\ncmdline = '{pattern}'"), &facts, Scope::Service);
-        prop_assert_eq!(verdict.rule.is_some(), matches_start(&wanted, &text));
+        let info = Facts { cmdline, ..Facts::default() };
+        let rule_match = match_rules(&format!("[[rule]]\ncmdline = '{pattern}'"), &info, Scope::Service);
+        prop_assert_eq!(rule_match.rule.is_some(), matches_start(&wanted, &text));
     }
 }

@@ -131,10 +131,10 @@ proptest! {
         for shadowed in config.shadowed_rules() {
             // The pair alone too, as a third rule could hide a mistake.
             let pair = parse(&[&rules[shadowed.by], &rules[shadowed.rule]]);
-            for facts in PROCESSES.iter() {
-                if !(shadowed.may_decide_for_redis && facts.comm == "redis-server") {
-                    prop_assert_ne!(config.judge(facts, Scope::Service).rule, Some(shadowed.rule), "{:?}", facts);
-                    prop_assert_ne!(pair.judge(facts, Scope::Service).rule, Some(1), "{:?}", facts);
+            for info in PROCESSES.iter() {
+                if !(shadowed.may_decide_for_redis && info.comm == "redis-server") {
+                    prop_assert_ne!(config.judge(info, Scope::Service).rule, Some(shadowed.rule), "{:?}", info);
+                    prop_assert_ne!(pair.judge(info, Scope::Service).rule, Some(1), "{:?}", info);
                 }
             }
         }

@@ -1,0 +1,153 @@
+//! A loaded config, and the settings that it gives each process.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use hugepaged_policy::{GroupSource, Mode, ProcessSettings, RuleBudget, Settings};
+use hugepaged_types::{
+    Bytes, CounterChoice, Options, PerfEvent, SamplerChoice, WalkEvents, WalkUnit,
+};
+
+use crate::rules::{Facts, Rule, Scope, Verdict, averse_family};
+
+/// The version of the file format, which a file may state as `version`.
+pub const FORMAT_VERSION: i64 = 1;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub settings: Settings,
+    /// The settings for processes that no rule matches, and for what a rule leaves out.
+    pub defaults: ProcessSettings,
+    pub mechanisms: Mechanisms,
+    /// Where a host listens to its guests, and where a guest speaks to its host.
+    pub guest_socket: Option<PathBuf>,
+    pub hypervisor_port: Option<PathBuf>,
+    /// Where metrics are served over HTTP.
+    pub metrics_address: Option<SocketAddr>,
+    pub rules: Vec<Rule>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            settings: Settings::default(),
+            defaults: ProcessSettings { mode: Mode::Observe, ..ProcessSettings::default() },
+            mechanisms: Mechanisms::default(),
+            guest_socket: None,
+            hypervisor_port: None,
+            metrics_address: None,
+            rules: Vec::new(),
+        }
+    }
+}
+
+/// What the backend is probed with, at the start only.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mechanisms {
+    pub sampler: SamplerChoice,
+    pub use_pmu: bool,
+    pub(crate) walk_events: Option<Vec<PerfEvent>>,
+    pub(crate) walk_unit: WalkUnit,
+    pub(crate) cycles_event: PerfEvent,
+}
+
+impl Default for Mechanisms {
+    fn default() -> Self {
+        Self {
+            sampler: SamplerChoice::Auto,
+            use_pmu: true,
+            walk_events: None,
+            walk_unit: WalkUnit::Cycles,
+            cycles_event: PerfEvent::CPU_CYCLES,
+        }
+    }
+}
+
+impl Mechanisms {
+    pub fn options(&self) -> Options {
+        let counters = match self.walk_events() {
+            _ if !self.use_pmu => CounterChoice::Off,
+            Some(events) => CounterChoice::Events(events),
+            None => CounterChoice::Auto,
+        };
+        Options { sampler: self.sampler, counters }
+    }
+
+    /// `None` means that the CPU's model decides the events.
+    pub fn walk_events(&self) -> Option<WalkEvents> {
+        Some(WalkEvents {
+            unit: self.walk_unit,
+            walks: self.walk_events.clone()?,
+            cycles: self.cycles_event,
+        })
+    }
+}
+
+impl Config {
+    /// The first rule that matches decides.
+    pub fn judge(&self, info: &Facts, scope: Scope) -> Verdict {
+        let mut matching = self.rules.iter().enumerate().filter(|(_, rule)| rule.matches(info));
+        let first = matching.next();
+        let rule_match = self.apply_rule(first, scope);
+        let Some(family) = averse_family(&info.comm) else { return rule_match };
+        if rule_match.settings.mode != Mode::Manage || scope == Scope::Named {
+            return rule_match;
+        }
+        match first.into_iter().chain(matching).find(|(_, rule)| rule.names(info, family)) {
+            Some(naming) => self.apply_rule(Some(naming), scope),
+            None => Verdict {
+                settings: ProcessSettings { left_alone: true, ..rule_match.settings },
+                ..rule_match
+            },
+        }
+    }
+
+    fn apply_rule(&self, rule: Option<(usize, &Rule)>, scope: Scope) -> Verdict {
+        let mut settings = self.defaults.clone();
+        if scope != Scope::Service {
+            settings.mode = Mode::Manage;
+        }
+        if let Some((index, rule)) = rule {
+            settings.mode = rule.mode.unwrap_or(Mode::Manage);
+            settings.budget = rule.max_huge.or(rule.min_huge).map(|_| RuleBudget {
+                rule: index,
+                min_huge: rule.min_huge.unwrap_or_default(),
+                max_huge: rule.max_huge.unwrap_or(Bytes::UNLIMITED),
+            });
+            settings.width = rule.width;
+            settings.replicates_tables =
+                rule.replicate_page_tables.unwrap_or(settings.replicates_tables);
+            settings.pools_tables = rule.pool_page_tables.unwrap_or(settings.pools_tables);
+            settings.weight = rule.weight.unwrap_or(settings.weight);
+            settings.min_resident = rule.min_resident.unwrap_or(settings.min_resident);
+            settings.max_added_rss = rule.max_added_rss.unwrap_or(settings.max_added_rss);
+        }
+        Verdict { rule: rule.map(|(index, _)| index), settings }
+    }
+
+    pub fn pools_tables(&self) -> bool {
+        self.defaults.pools_tables
+            || self.rules.iter().any(|rule| rule.pool_page_tables == Some(true))
+    }
+
+    pub fn replicates_tables(&self) -> bool {
+        self.defaults.replicates_tables
+            || self.rules.iter().any(|rule| rule.replicate_page_tables == Some(true))
+    }
+
+    /// The keys that ask for something which cannot be done on any kernel.
+    pub fn keys_without_effect(&self) -> Vec<&'static str> {
+        let groups = self.settings.hypervisor.vcpu_groups;
+        let keys = [
+            (
+                "hypervisor.vcpu_groups without page_tables.replicate or a rule's replicate_page_tables",
+                groups != GroupSource::Off && !self.replicates_tables(),
+            ),
+            (
+                "hypervisor.vcpu_groups = \"ask-host\" without hypervisor.port",
+                groups == GroupSource::AskHost && self.hypervisor_port.is_none(),
+            ),
+        ];
+        keys.into_iter().filter_map(|(key, is_set)| is_set.then_some(key)).collect()
+    }
+}
