@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use zlink::Call;
 use zlink::tokio::unix;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Client(unix::Connection);
 
@@ -62,7 +62,7 @@ impl Client {
         // A daemon that turns us away says why before it hangs up, so read even if this fails.
         let mut unsent = self.0.send_call(&call, Vec::new()).await.err();
         loop {
-            let received = tokio::time::timeout(PATIENCE, self.0.receive_reply::<T, Error>()).await;
+            let received = tokio::time::timeout(TIMEOUT, self.0.receive_reply::<T, Error>()).await;
             let received = received.context("the daemon does not answer")?;
             let reply = received
                 .map_err(|error| unsent.take().unwrap_or(error))

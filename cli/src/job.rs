@@ -10,9 +10,10 @@ use hugepaged_types::Bytes;
 use serde::de::DeserializeOwned;
 
 use crate::client::Client;
-use crate::{Output, render};
+use crate::output::Output;
+use crate::render;
 
-/// Between progress lines that go to a file.
+/// The time between progress lines that go to a file.
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
 async fn follow<T: DeserializeOwned + Debug>(
@@ -75,8 +76,8 @@ fn totals(progress: &Progress, is_promotion: bool) -> String {
     }
 }
 
-pub async fn compact(client: Client, order: Compact, output: &Output) -> anyhow::Result<()> {
-    let wanted = order.gigabytes;
+pub async fn compact(client: Client, options: Compact, output: &Output) -> anyhow::Result<()> {
+    let wanted = options.gigabytes;
     let count = |progress: &Compaction| {
         let of = wanted.map(|wanted| format!(" of {wanted}")).unwrap_or_default();
         format!("{}{of}", progress.made.len())
@@ -90,7 +91,7 @@ pub async fn compact(client: Client, order: Compact, output: &Output) -> anyhow:
         let copied = Bytes(progress.copied_bytes);
         format!("{} gigabytes {verb} free, by copying {copied}{dropping}", count(progress))
     };
-    let progress = follow(client, Method::Compact(order), describe).await?;
+    let progress = follow(client, Method::Compact(options), describe).await?;
     output.print(&progress, |progress| {
         format!("{}\n{}", describe(progress), render::blockers(progress))
     })?;

@@ -6,23 +6,23 @@ mod args;
 mod client;
 mod doctor;
 mod job;
+mod output;
 mod record;
 mod render;
 mod replay;
 mod top;
 mod workloads;
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::bail;
 use clap::Parser;
 use hugepaged_api::{Done, Method, Metrics, ProcessList, Status, Text};
-use serde::Serialize;
 
 use crate::args::{Args, Command, ConfigCommand};
 use crate::client::Client;
+use crate::output::Output;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -61,7 +61,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::Log(filter) => {
             output.print(&connect()?.call(Method::GetLog(filter.into())).await?, render::log)
         }
-        Command::Record(order) => record::run(connect, &order, &output).await,
+        Command::Record(options) => record::run(connect, &options, &output).await,
         Command::Replay { file, config } => replay::run(&file, config.as_deref(), &output),
         Command::Explain { subject, regions } => {
             let method = Method::Explain { subject: subject.into(), regions: Some(regions) };
@@ -82,7 +82,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Command::Promote(job) => job::run(connect()?, Method::Promote(job.into()), &output).await,
         Command::Demote(job) => job::run(connect()?, Method::Demote(job.into()), &output).await,
         Command::Reclaim(job) => job::run(connect()?, Method::Reclaim(job.into()), &output).await,
-        Command::Compact(order) => job::compact(connect()?, order.into(), &output).await,
+        Command::Compact(options) => job::compact(connect()?, options.into(), &output).await,
         Command::Config(ConfigCommand::Check { file, drop_ins }) => {
             check_config(&file, drop_ins.as_deref(), &output)
         }
@@ -97,24 +97,4 @@ fn check_config(file: &Path, drop_ins: Option<&Path>, output: &Output) -> anyhow
     let comment = |path: &PathBuf| format!("# With {}\n", Text::from(path.display().to_string()));
     let comments: String = checked.drop_ins.iter().map(comment).collect();
     output.print(&checked.config.to_table(), |table| format!("{comments}{table}"))
-}
-
-struct Output {
-    json: bool,
-}
-
-impl Output {
-    fn print<T: Serialize>(
-        &self,
-        reply: &T,
-        render: impl FnOnce(&T) -> String,
-    ) -> anyhow::Result<()> {
-        let text =
-            if self.json { serde_json::to_string_pretty(reply)? + "\n" } else { render(reply) };
-        match io::stdout().write_all(text.as_bytes()) {
-            // As under `| head`.
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            result => Ok(result?),
-        }
-    }
 }

@@ -10,9 +10,9 @@ use hugepaged_types::Bytes;
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::Output;
 use crate::args::Record;
 use crate::client::Client;
+use crate::output::Output;
 
 #[derive(Serialize)]
 struct Summary {
@@ -23,18 +23,18 @@ struct Summary {
 
 pub async fn run(
     connect: impl Fn() -> anyhow::Result<Client>,
-    order: &Record,
+    options: &Record,
     output: &Output,
 ) -> anyhow::Result<()> {
     let mut client = connect()?;
-    let name = order.file.display();
+    let name = options.file.display();
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let mut file = hugepaged_recording::create_file(&order.file)
+    let mut file = hugepaged_recording::create_file(&options.file)
         .with_context(|| format!("cannot create {name}"))?;
     let mut bytes = 0;
     let write = |piece: Recorded| {
-        if bytes == 0 && order.length.is_none() {
+        if bytes == 0 && options.length.is_none() {
             eprintln!("Recording. Ctrl-C stops it.");
         }
         let piece = BASE64_STANDARD.decode(piece.base64)?;
@@ -46,18 +46,18 @@ pub async fn run(
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
-            () = tokio::time::sleep(order.length.unwrap_or_default()), if order.length.is_some() => {}
+            () = tokio::time::sleep(options.length.unwrap_or_default()), if options.length.is_some() => {}
         }
         connect()?.call::<Done>(Method::StopRecording {}).await?;
         future::pending().await
     };
     let last = tokio::select! {
-        last = client.follow(Method::Record { max_bytes: order.max_size }, write) => last,
+        last = client.follow(Method::Record { max_bytes: options.max_size }, write) => last,
         failed = stop => failed,
     };
     let last = match last {
         Err(error) if bytes == 0 => {
-            let _ = fs::remove_file(&order.file);
+            let _ = fs::remove_file(&options.file);
             return Err(error);
         }
         last => last.with_context(|| format!("{name} ends early, and replays up to there"))?,

@@ -12,7 +12,7 @@ use hugepaged_recording::{Comparison, Guesses, MAX_FILE_BYTES, Tally};
 use hugepaged_types::Bytes;
 use serde::Serialize;
 
-use crate::Output;
+use crate::output::Output;
 use crate::render::{or_dash, size, table, utc};
 
 #[derive(Serialize)]
@@ -23,7 +23,7 @@ struct Replay {
     release: Text,
     backend: Text,
     dry_run: bool,
-    /// One of these two is set.
+    /// Either this field or the next is set.
     ending: Option<&'static str>,
     damage: Option<String>,
     /// Every request and decision came as recorded, and nothing was guessed.
@@ -86,10 +86,10 @@ pub fn run(file: &Path, config: Option<&Path>, output: &Output) -> anyhow::Resul
 }
 
 fn summarise(Comparison { header, length, end, processes, guesses }: Comparison) -> Replay {
-    let processes = processes.iter().map(|(id, facts, [recorded, replayed])| Process {
+    let processes = processes.iter().map(|(id, info, [recorded, replayed])| Process {
         pid: id.pid,
-        comm: facts.comm.as_str().into(),
-        unit: facts.workload().map(Into::into),
+        comm: info.comm.as_str().into(),
+        unit: info.workload().map(Into::into),
         recorded: recorded.into(),
         replayed: replayed.into(),
         differences: recorded.differences(replayed),

@@ -9,12 +9,12 @@ use serde::Serialize;
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Workload {
     pub name: Text,
-    /// The largest first.
+    /// The processes, largest first.
     pub pids: Vec<i32>,
     /// "mixed" if its processes differ.
     pub mode: String,
     pub resident_bytes: u64,
-    /// Of that. It counts once, as in `explain`.
+    /// The part of `resident_bytes` that is shared memory. It counts once, as in `explain`.
     pub shared_bytes: u64,
     pub huge_bytes: u64,
     pub hot_bytes: u64,
@@ -113,7 +113,7 @@ pub struct Report {
     pub would_shrink: Vec<Workload>,
     /// Workloads that are in neither list.
     pub others: usize,
-    /// Those of them that could not be sampled.
+    /// The workloads among `others` that could not be sampled.
     pub unsampled: usize,
 }
 

@@ -3,8 +3,9 @@
 
 use hugepaged_config::Config;
 
-use super::Level::{Note, Warning};
-use super::{Findings, Root};
+use super::findings::Findings;
+use super::findings::Level::{Note, Warning};
+use super::root::Root;
 
 /// What a command line of QEMU may hold, what follows from that, and what to do.
 const OPTIONS: [(&[&str], &str, &str); 2] = [

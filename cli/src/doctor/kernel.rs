@@ -5,8 +5,9 @@ use hugepaged_kernel::{Backend, host};
 use hugepaged_types::{SamplerChoice, WalkUnit};
 use nix::unistd::Uid;
 
-use super::Level::{Note, Problem, Warning};
-use super::{Findings, Root};
+use super::findings::Findings;
+use super::findings::Level::{Note, Problem, Warning};
+use super::root::Root;
 
 const UNSET_SAMPLER: &str = "unless you meant that, set sampling.sampler = \"auto\"";
 
@@ -28,7 +29,7 @@ pub(super) fn check(root: &Root<'_>, config: &Config, findings: &mut Findings) -
         findings.add(Warning, "privileges", found, "run this with sudo");
         return false;
     }
-    // It would fail the probes, and says nothing about a service.
+    // An inherited PR_SET_THP_DISABLE would fail the probes, and says nothing about a service.
     let _ = nix::sys::prctl::set_thp_disable(false);
     match Backend::probe(&config.mechanisms.options()) {
         Ok(backend) => {

@@ -1,102 +1,22 @@
-//! `doctor`: what this kernel allows, and what works against us. It only reads, and probes on its
-//! own memory.
+//! `doctor`: what this kernel allows, and what works against the daemon. It changes nothing, and
+//! probes only its own memory.
 
+mod findings;
 mod guests;
 mod kernel;
+mod root;
 mod settings;
 mod tuners;
 
-use std::fs::{self, File};
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::ensure;
-use hugepaged_api::Text;
-use serde::Serialize;
 
-use crate::Output;
+use crate::output::Output;
+use findings::{Finding, Findings, Level};
+use root::Root;
 
-const MAX_FILE_BYTES: u64 = 64 << 10;
 const WIDTH: usize = 80;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Level {
-    Ok,
-    Note,
-    Warning,
-    /// It keeps the daemon from its job.
-    Problem,
-}
-
-#[derive(Debug, Serialize)]
-struct Finding {
-    topic: &'static str,
-    level: Level,
-    found: Text,
-    advice: Option<Text>,
-}
-
-#[derive(Debug, Default, Serialize)]
-struct Findings {
-    findings: Vec<Finding>,
-}
-
-impl Findings {
-    fn ok(&mut self, topic: &'static str, found: impl Into<Text>) {
-        self.findings.push(Finding { topic, level: Level::Ok, found: found.into(), advice: None });
-    }
-
-    fn add(
-        &mut self,
-        level: Level,
-        topic: &'static str,
-        found: impl Into<Text>,
-        advice: impl Into<Text>,
-    ) {
-        self.findings.push(Finding {
-            topic,
-            level,
-            found: found.into(),
-            advice: Some(advice.into()),
-        });
-    }
-
-    fn count(&self, level: Level) -> usize {
-        self.findings.iter().filter(|finding| finding.level == level).count()
-    }
-}
-
-/// The host's files, or a test's.
-struct Root<'a>(&'a Path);
-
-impl Root<'_> {
-    fn text(&self, path: impl AsRef<Path>) -> Option<String> {
-        // Opening a pipe would wait for a writer.
-        let path = Some(self.0.join(path)).filter(|path| path.is_file())?;
-        let mut bytes = Vec::new();
-        File::open(path).ok()?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
-        Some(String::from_utf8_lossy(&bytes).trim().into())
-    }
-
-    fn number(&self, path: impl AsRef<Path>) -> Option<u64> {
-        self.text(path)?.parse().ok()
-    }
-
-    /// The word in brackets.
-    fn choice(&self, path: impl AsRef<Path>) -> Option<String> {
-        Some(self.text(path)?.split_once('[')?.1.split_once(']')?.0.into())
-    }
-
-    /// In the order of their names.
-    fn list(&self, folder: impl AsRef<Path>) -> Vec<PathBuf> {
-        let entries = fs::read_dir(self.0.join(&folder)).into_iter().flatten().flatten();
-        let mut paths: Vec<_> =
-            entries.map(|entry| folder.as_ref().join(entry.file_name())).collect();
-        paths.sort();
-        paths
-    }
-}
 
 pub fn run(output: &Output) -> anyhow::Result<()> {
     let (root, mut findings) = (Root(Path::new("/")), Findings::default());
@@ -148,8 +68,8 @@ fn on_fixture(
     let folder = tempfile::tempdir().unwrap();
     for (name, text) in files {
         let path = folder.path().join(name.replace("THP", settings::THP));
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, text).unwrap();
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, text).unwrap();
     }
     let mut findings = Findings::default();
     check(&Root(folder.path()), &mut findings);

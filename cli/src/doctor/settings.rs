@@ -1,12 +1,13 @@
-//! Settings that work against us.
+//! Settings that work against the daemon.
 
 use hugepaged_config::{Config, SERVICE_CONFIG, Source};
 use hugepaged_kernel::host::ThpMode;
 use hugepaged_policy::Mode;
 use hugepaged_types::Bytes;
 
-use super::Level::{Note, Problem, Warning};
-use super::{Findings, Root};
+use super::findings::Findings;
+use super::findings::Level::{Note, Problem, Warning};
+use super::root::Root;
 
 pub(super) const THP: &str = "sys/kernel/mm/transparent_hugepage";
 

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::Level::{Note, Warning};
-use super::{Findings, Root};
+use super::findings::Findings;
+use super::findings::Level::{Note, Warning};
+use super::root::Root;
 
-/// Each one's name as a process, what it does, and what to do about that.
+/// Each tuner's process name, what it does, and what to do about that.
 const DAEMONS: [(&str, &str, &str); 3] = [
     (
         "tuned",

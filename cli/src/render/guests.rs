@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use hugepaged_api::{Process, SecondLevel};
 
-use super::{or_dash, size, table};
+use super::format::{or_dash, size, table};
 
 fn second_level(tables: &SecondLevel) -> String {
     let local = (100 * tables.local_tables).checked_div(tables.tables).unwrap_or(100);

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use hugepaged_api::{Action, Log};
 use hugepaged_types::VirtAddr;
 
-use super::{or_dash, size, table};
+use super::format::{or_dash, size, table};
 
 pub fn utc(unix_seconds: f64) -> String {
     const YEAR_9999: f64 = 253_370_764_800.0;

@@ -3,7 +3,7 @@
 use hugepaged_api::{Compaction, Gigabyte, PhysicalMemory};
 use hugepaged_types::Bytes;
 
-use super::{or_dash, size, table};
+use super::format::{or_dash, size, table};
 
 /// Whatever is there at all gets a cell, since one unmovable page decides.
 pub fn bar(gigabyte: &Gigabyte, length: u64) -> String {

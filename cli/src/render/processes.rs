@@ -7,8 +7,8 @@ use hugepaged_api::{
 };
 use hugepaged_types::VirtAddr;
 
+use super::format::{or_dash, size, table};
 use super::guests::guest_table;
-use super::{or_dash, size, table};
 
 fn overhead(overhead: &Overhead) -> String {
     match overhead.percent_without_huge {

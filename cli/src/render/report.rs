@@ -1,6 +1,6 @@
 //! `report`.
 
-use super::{size, table};
+use super::format::{size, table};
 use crate::workloads::{Report, Workload};
 
 fn name(workload: &Workload) -> String {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use hugepaged_api::{Status, VcpuGroup};
 
-use super::{limit, size, table};
+use super::format::{limit, size, table};
 
 pub fn activity(status: &Status) -> String {
     match (status.paused, status.resumes_in_seconds) {

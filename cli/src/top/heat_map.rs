@@ -7,14 +7,14 @@ use hugepaged_types::{Bytes, PAGES_PER_REGION};
 pub enum Kind {
     Huge,
     /// Hot, and not huge yet.
-    Wanting,
+    Hot,
     Other,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cell {
     pub address: u64,
-    /// That of most of its regions.
+    /// The kind of most of the cell's regions.
     pub kind: Kind,
     /// The mean number of pages touched in a region, where that is known.
     pub coverage: Option<u64>,
@@ -39,7 +39,7 @@ fn kind_of(run: &RegionRun) -> Kind {
         "huge" => Kind::Huge,
         "waiting" | "would-promote" | "observed" | "paused" | "policy-off" | "max-huge"
         | "rule-max-huge" | "low-overhead" | "memory-pressure" | "fragmented" | "max-added-rss" => {
-            Kind::Wanting
+            Kind::Hot
         }
         _ => Kind::Other,
     }
@@ -59,11 +59,11 @@ pub fn cells(runs: &[RegionRun], room: usize) -> (Vec<Cell>, u64) {
                 free = per_cell;
             }
             let regions = free.min(length(run) - done);
-            pieces
-                .last_mut()
-                .into_iter()
-                .for_each(|cell| cell.push((run.start + Bytes::regions(done).0, run, regions)));
-            (done, free) = (done + regions, free - regions);
+            if let Some(cell) = pieces.last_mut() {
+                cell.push((run.start + Bytes::regions(done).0, run, regions));
+            }
+            done += regions;
+            free -= regions;
         }
     }
     (pieces.iter().map(|pieces| blend(pieces)).collect(), per_cell)
@@ -79,7 +79,7 @@ fn blend(pieces: &[(u64, &RegionRun, u64)]) -> Cell {
     let (pages, regions) = known.fold((0, 0), |sum, piece| (sum.0 + piece.0, sum.1 + piece.1));
     Cell {
         address: pieces[0].0,
-        kind: [Kind::Other, Kind::Wanting, Kind::Huge]
+        kind: [Kind::Other, Kind::Hot, Kind::Huge]
             .into_iter()
             .max_by_key(share)
             .unwrap_or(Kind::Other),

@@ -17,10 +17,10 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::client::Client;
-use view::{Detail, Snapshot, View, Wish};
+use view::{Detail, DetailRequest, Snapshot, View};
 
 const MIN_INTERVAL: Duration = Duration::from_millis(200);
-const APPRAISAL_INTERVAL: Duration = Duration::from_secs(30);
+const ESTIMATE_INTERVAL: Duration = Duration::from_secs(30);
 /// Counting physical memory is costly.
 const PHYSICAL_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -35,15 +35,15 @@ pub async fn run(socket: Option<PathBuf>, interval: Duration) -> anyhow::Result<
         "top needs a terminal; use ps or report"
     );
     let mut fetcher = Fetcher { socket: socket.clone(), physical: None };
-    let view = View::new(*fetcher.fetch(Wish::Nothing).await?);
+    let view = View::new(*fetcher.fetch(DetailRequest::Nothing).await?);
     let (inputs, inbox) = mpsc::unbounded_channel();
-    let (wishes, mut wish) = watch::channel(view.wish());
+    let (detail_requests, mut detail_request) = watch::channel(view.detail_request());
     let keys = inputs.clone();
     let fetching = async {
         loop {
-            let wanted = *wish.borrow_and_update();
+            let wanted = *detail_request.borrow_and_update();
             let _ = inputs.send(Input::Fetched(fetcher.fetch(wanted).await));
-            let _ = timeout(interval.max(MIN_INTERVAL), wish.changed()).await;
+            let _ = timeout(interval.max(MIN_INTERVAL), detail_request.changed()).await;
         }
     };
     let appraising = async {
@@ -51,7 +51,7 @@ pub async fn run(socket: Option<PathBuf>, interval: Duration) -> anyhow::Result<
             if let Ok(mut client) = Client::connect(socket.as_deref()) {
                 let _ = client.call::<ProcessList>(Method::Appraise {}).await;
             }
-            sleep(APPRAISAL_INTERVAL).await;
+            sleep(ESTIMATE_INTERVAL).await;
         }
     };
     let mut terminate = signal(SignalKind::terminate())?;
@@ -60,7 +60,7 @@ pub async fn run(socket: Option<PathBuf>, interval: Duration) -> anyhow::Result<
         move || while event::read().is_ok_and(|e| keys.send(Input::Terminal(e)).is_ok()) {},
     );
     let result = tokio::select! {
-        result = show(&mut terminal, view, inbox, wishes) => result,
+        result = show(&mut terminal, view, inbox, detail_requests) => result,
         _ = terminate.recv() => Ok(()),
         never = fetching => never,
         never = appraising => never,
@@ -73,7 +73,7 @@ async fn show(
     terminal: &mut DefaultTerminal,
     mut view: View,
     mut inbox: mpsc::UnboundedReceiver<Input>,
-    wishes: watch::Sender<Wish>,
+    detail_requests: watch::Sender<DetailRequest>,
 ) -> anyhow::Result<()> {
     while !view.has_quit {
         terminal.draw(|frame| screen::draw(frame, &view))?;
@@ -84,7 +84,9 @@ async fn show(
             Some(Input::Fetched(snapshot)) => view.update(snapshot.map(|snapshot| *snapshot)),
             None => break,
         }
-        wishes.send_if_modified(|wish| std::mem::replace(wish, view.wish()) != *wish);
+        detail_requests.send_if_modified(|detail_request| {
+            std::mem::replace(detail_request, view.detail_request()) != *detail_request
+        });
     }
     Ok(())
 }
@@ -96,19 +98,19 @@ struct Fetcher {
 
 impl Fetcher {
     /// Connects each time, and so outlasts a restart of the daemon.
-    async fn fetch(&mut self, wish: Wish) -> anyhow::Result<Box<Snapshot>> {
+    async fn fetch(&mut self, detail_request: DetailRequest) -> anyhow::Result<Box<Snapshot>> {
         let mut client = Client::connect(self.socket.as_deref())?;
         let status: Status = client.call(Method::GetStatus {}).await?;
         let ProcessList { processes } = client.call(Method::ListProcesses {}).await?;
-        let detail = match wish {
-            Wish::Nothing => Ok(Detail::Nothing),
-            Wish::AddressSpace(pid) => {
+        let detail = match detail_request {
+            DetailRequest::Nothing => Ok(Detail::Nothing),
+            DetailRequest::AddressSpace(pid) => {
                 let subject = Subject { pid: Some(pid), unit: None };
                 let explanation =
                     client.call::<Explanation>(Method::Explain { subject, regions: Some(true) });
                 explanation.await.map(Detail::AddressSpace)
             }
-            Wish::Physical => self.physical(&mut client).await.map(Detail::Physical),
+            DetailRequest::Physical => self.physical(&mut client).await.map(Detail::Physical),
         };
         let detail = detail.unwrap_or_else(|error| Detail::Refused(format!("{error:#}").into()));
         Ok(Box::new(Snapshot { status, processes, detail }))

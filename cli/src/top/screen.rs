@@ -120,7 +120,7 @@ fn table(view: &View, width: u16) -> Table<'static> {
 fn colour(kind: Kind) -> Color {
     match kind {
         Kind::Huge => Color::Green,
-        Kind::Wanting => Color::Yellow,
+        Kind::Hot => Color::Yellow,
         Kind::Other => Color::Cyan,
     }
 }
@@ -137,7 +137,7 @@ fn address_space(explanation: &Explanation, pane: Rect) -> (Line<'static>, Vec<L
         states.iter().take(3).map(|(state, bytes)| format!("{} {state}", size(**bytes))).collect();
     let legend = Line::from(vec![
         "huge  ".fg(colour(Kind::Huge)),
-        "hot on 4K  ".fg(colour(Kind::Wanting)),
+        "hot on 4K  ".fg(colour(Kind::Hot)),
         "other  ".fg(colour(Kind::Other)),
         format!("touched: · none ▁▄█ all ? unknown  cell: {}", Bytes::regions(per_cell)).dim(),
     ]);

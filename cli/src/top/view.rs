@@ -9,7 +9,7 @@ const PAGE: isize = 10;
 
 /// What the lower pane needs from the daemon.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wish {
+pub enum DetailRequest {
     Nothing,
     AddressSpace(i32),
     Physical,
@@ -81,11 +81,11 @@ impl View {
     }
 
     /// A unit shows its largest process.
-    pub fn wish(&self) -> Wish {
+    pub fn detail_request(&self) -> DetailRequest {
         match self.rows.get(self.selected()) {
-            _ if self.shows_physical => Wish::Physical,
-            Some(row) => Wish::AddressSpace(row.pids[0]),
-            None => Wish::Nothing,
+            _ if self.shows_physical => DetailRequest::Physical,
+            Some(row) => DetailRequest::AddressSpace(row.pids[0]),
+            None => DetailRequest::Nothing,
         }
     }
 

@@ -1,0 +1,52 @@
+//! What the checks have found.
+
+use hugepaged_api::Text;
+use serde::Serialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Ok,
+    Note,
+    Warning,
+    /// The finding keeps the daemon from its job.
+    Problem,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub topic: &'static str,
+    pub level: Level,
+    pub found: Text,
+    pub advice: Option<Text>,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Findings {
+    pub findings: Vec<Finding>,
+}
+
+impl Findings {
+    pub fn ok(&mut self, topic: &'static str, found: impl Into<Text>) {
+        self.findings.push(Finding { topic, level: Level::Ok, found: found.into(), advice: None });
+    }
+
+    pub fn add(
+        &mut self,
+        level: Level,
+        topic: &'static str,
+        found: impl Into<Text>,
+        advice: impl Into<Text>,
+    ) {
+        self.findings.push(Finding {
+            topic,
+            level,
+            found: found.into(),
+            advice: Some(advice.into()),
+        });
+    }
+
+    pub fn count(&self, level: Level) -> usize {
+        self.findings.iter().filter(|finding| finding.level == level).count()
+    }
+}
