@@ -23,7 +23,7 @@ struct Replay {
     release: Text,
     backend: Text,
     dry_run: bool,
-    /// Either this field or the next is set.
+    /// Either `ending` or `damage` is set.
     ending: Option<&'static str>,
     damage: Option<String>,
     /// Every request and decision came as recorded, and nothing was guessed.
