@@ -4,6 +4,8 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use encoding_rs::{Encoding, UTF_8};
+
 use crate::document::Builder;
 use crate::input::{self, Pipes};
 use crate::{Config, Error};
@@ -101,25 +103,15 @@ pub(crate) fn is_drop_in_name(name: &OsStr) -> bool {
 
 fn read(path: &Path, pipes: Pipes) -> Result<String, Error> {
     let bytes = input::read(path, pipes).map_err(|error| refuse(path, error))?;
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => decode_utf16(path, rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => decode_utf16(path, rest, u16::from_be_bytes)?,
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => decode_utf8(path, rest)?,
-    };
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-fn decode_utf8(path: &Path, bytes: &[u8]) -> Result<String, Error> {
-    str::from_utf8(bytes).map(str::to_owned).map_err(|error| Error {
-        line: Some(bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count()),
-        ..refuse(path, "this is not UTF-8; save the file as UTF-8")
-    })
-}
-
-fn decode_utf16(path: &Path, bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Error> {
-    let (pairs, odd_byte) = bytes.as_chunks();
-    let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
-    text.ok()
-        .filter(|_| odd_byte.is_empty())
-        .ok_or_else(|| refuse(path, "is damaged UTF-16; save it as UTF-8"))
+    // A byte-order mark overrides UTF-8, and is removed.
+    let (text, encoding, is_malformed) = UTF_8.decode(&bytes);
+    if !is_malformed {
+        Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    } else if encoding == UTF_8 {
+        let valid = &bytes[..Encoding::utf8_valid_up_to(&bytes)];
+        let line = Some(valid.split(|&byte| byte == b'\n').count());
+        Err(Error { line, ..refuse(path, "this is not UTF-8; save the file as UTF-8") })
+    } else {
+        Err(refuse(path, "is damaged UTF-16; save it as UTF-8"))
+    }
 }
