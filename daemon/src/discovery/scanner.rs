@@ -40,7 +40,7 @@ pub struct Scan {
     pub changes: Vec<Change>,
     /// A scoped run has no process left.
     pub all_exited: bool,
-    /// A pidfd of a scoped run's oldest process, when that process is another than before.
+    /// A pidfd of a scoped run's oldest process, sent once for each such process.
     pub oldest: Option<OwnedFd>,
     /// The command has ended, and only the daemon keeps the caller's stderr from closing.
     pub has_left_stderr: bool,
@@ -82,7 +82,7 @@ impl Discovery {
         let _ = self.0.send(Command::Scan);
     }
 
-    /// Scans when a process exits, so that a run ends with its last process and not an interval later.
+    /// Scans when a process exits, so that a run ends with its last process, not an interval later.
     pub fn scan_on_exit(&self, pidfd: OwnedFd) {
         let discovery = self.clone();
         if let Ok(pidfd) = pipe::Receiver::from_owned_fd_unchecked(pidfd) {

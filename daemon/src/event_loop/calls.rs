@@ -92,7 +92,7 @@ impl Daemon {
     pub(super) fn apply_config(&mut self, config: Arc<Config>, rule_matches: RuleMatches) {
         let (processes, no_longer_ignored) = self.cx.processes.replace_rule_matches(rule_matches);
         let settings = Settings { dry_run: self.cx.dry_run, ..config.settings.clone() };
-        self.telemetry.metrics.keep_rules(&config.rules);
+        self.telemetry.action_counts.keep_rules(&config.rules);
         self.cx.config = config;
         self.step(Event::Configured { settings, processes });
         for event in no_longer_ignored {

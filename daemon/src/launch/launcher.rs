@@ -96,7 +96,7 @@ fn exec(command: &[OsString]) -> anyhow::Error {
     }
 }
 
-/// Searches as `execvp` will, because a server may fork and exit before its `/proc/PID/exe` can be read.
+/// Searches as `execvp` will: a server may fork and exit before its `/proc/PID/exe` can be read.
 fn find_program(name: &OsStr) -> Option<PathBuf> {
     if name.as_encoded_bytes().contains(&b'/') {
         return Path::new(name).canonicalize().ok();

@@ -15,7 +15,7 @@ use hugepaged_policy::{Mode, Notice};
 pub use action_log::unix_time;
 use action_log::{ActionLog, ActionRecord};
 use digest::Digest;
-use metrics::Metrics;
+use metrics::{ActionCounts, Metrics};
 pub use metrics::{Endpoint, Scrape};
 pub use recorder::{Recorder, Recorders};
 pub use summary::Summary;
@@ -26,6 +26,7 @@ use crate::health::{Health, HealthCondition};
 pub struct Telemetry {
     pub health: Health,
     pub metrics: Metrics,
+    pub action_counts: ActionCounts,
     pub action_log: ActionLog,
     pub recorders: Recorders,
     /// `None` for the service, under `--quiet`, and once the summary has been printed.
@@ -39,6 +40,7 @@ impl Telemetry {
         Self {
             health: Health::default(),
             metrics: Metrics::new(),
+            action_counts: ActionCounts::default(),
             action_log: ActionLog::default(),
             recorders: Recorders::default(),
             summary,
@@ -81,7 +83,7 @@ impl Telemetry {
         let rule = entry.and_then(|entry| entry.rule_name(&cx.config));
         let workload = || entry.and_then(|entry| entry.info().workload());
         self.action_log.push(unix_time(), record, entry, rule);
-        self.metrics.count_action(&record, rule.unwrap_or(""));
+        self.action_counts.count(&record, rule.unwrap_or(""));
         if let Some(digest) = &mut self.digest {
             digest.add(&record, workload(), rule.unwrap_or(""));
         }
@@ -105,7 +107,7 @@ impl Telemetry {
     }
 
     pub fn render_metrics(&self, cx: &Context, table_pool_blocks: u64) -> String {
-        metrics::render(cx, &self.metrics, &self.health, table_pool_blocks)
+        metrics::render(cx, &self.metrics, &self.action_counts, &self.health, table_pool_blocks)
     }
 
     pub fn update_summary(&mut self, cx: &Context) {

@@ -6,47 +6,56 @@ use hugepaged_config::Rule;
 use hugepaged_policy::{Action, Cause, GuestRefusal, Notice};
 use hugepaged_types::{Bytes, MoveResult, Refusal};
 use prometheus::core::Collector;
-use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry};
+use prometheus::{Histogram, IntCounter, IntCounterVec};
 
+use super::declare::metric_set;
 use crate::telemetry::action_log::ActionRecord;
 
-pub struct Metrics {
-    pub(super) registry: Registry,
-    pub promoted: IntCounter,
-    pub would_promote: IntCounter,
-    pub added: IntCounter,
-    demoted: IntCounterVec,
-    pub freed: IntCounter,
-    pub would_free: IntCounter,
-    moved: IntCounterVec,
-    attached: IntCounter,
-    tables_moved: IntCounter,
-    replica_faults: IntCounter,
-    replica_flushes: IntCounter,
-    coalesced: IntCounterVec,
-    prezeroed: IntCounter,
-    zeroed_free: IntCounter,
-    traded: IntCounter,
-    guest_trades: IntCounterVec,
-    guest_refusals: IntCounterVec,
-    refusals: IntCounterVec,
-    /// Counts of actions by rule, and then by action, reason and outcome.
-    pub(super) actions: BTreeMap<String, BTreeMap<[&'static str; 3], u64>>,
-    promotion_time: Histogram,
-    reloads: IntCounterVec,
-}
+metric_set!(Metrics {
+    promoted: IntCounter = "promoted_bytes_total", "Memory put on huge pages.";
+    would_promote: IntCounter = "would_promote_bytes_total", "Memory that a dry run chose.";
+    added: IntCounter = "added_rss_bytes_total", "Holes filled by promotions.";
+    demoted: IntCounterVec = "demoted_bytes_total" ["cause"], "Huge memory that was split.";
+    freed: IntCounter = "freed_bytes_total", "Zero pages freed by splitting.";
+    would_free: IntCounter = "would_free_bytes_total",
+        "Bloat that a dry run found, as an estimate.";
+    moved: IntCounterVec = "moved_bytes_total" ["cause"], "Memory copied to other frames.";
+    coalesced: IntCounterVec = "coalescing_pages_total" ["outcome"],
+        "Pages that coalescing dealt with.";
+    tables_moved: IntCounter = "migrated_page_tables_total",
+        "Page tables moved to another node, or into the pool.";
+    replica_faults: IntCounter = "replica_faults_total",
+        "Faults that replicas of page tables caused.";
+    replica_flushes: IntCounter = "replica_flushes_total",
+        "Changes of mappings that replicas followed.";
+    attached: IntCounter = "gigantic_promotions_total", "1 GiB pages made by promotion.";
+    prezeroed: IntCounter = "prezeroed_bytes_total", "Memory zeroed ahead of faults.";
+    zeroed_free: IntCounter = "zeroed_free_bytes_total", "Free memory zeroed for our host to take.";
+    traded: IntCounter = "traded_bytes_total",
+        "Huge pages that our host moved for a 1 GiB page, with no copy.";
+    guest_trades: IntCounterVec = "guest_trades_total" ["outcome"],
+        "Blocks that guests asked to trade.";
+    guest_refusals: IntCounterVec = "guest_refusals_total" ["reason"],
+        "Connections and messages of guests that were not followed.";
+    refusals: IntCounterVec = "refusals_total" ["reason"], "Attempts that were not carried out.";
+    reloads: IntCounterVec = "reloads_total" ["result"], "Config reloads.";
+    promotion_time: Histogram = "promotion_duration_seconds", "Time taken by one attempt.";
+});
 
-pub(super) fn options(name: &str, help: &str) -> Opts {
-    Opts::new(name, help).namespace("hugepaged")
-}
+/// Counts of actions by rule, and then by action, reason and outcome.
+#[derive(Default)]
+pub struct ActionCounts(pub(super) BTreeMap<String, BTreeMap<[&'static str; 3], u64>>);
 
-pub(super) fn register<C: Collector + Clone + 'static>(
-    registry: &Registry,
-    metric: prometheus::Result<C>,
-) -> C {
-    let metric = metric.expect("the name and labels are valid");
-    registry.register(Box::new(metric.clone())).expect("the name is unique");
-    metric
+impl ActionCounts {
+    pub fn count(&mut self, record: &ActionRecord, rule: &str) {
+        let of_rule = self.0.entry(rule.into()).or_default();
+        *of_rule.entry([record.action, record.reason, record.outcome]).or_default() += 1;
+    }
+
+    /// Drops the series of removed rules, so that reloads cannot grow the number of series.
+    pub fn keep_rules(&mut self, rules: &[Rule]) {
+        self.0.retain(|name, _| name.is_empty() || rules.iter().any(|rule| rule.name == *name));
+    }
 }
 
 fn by_label(counters: &IntCounterVec) -> BTreeMap<String, u64> {
@@ -62,75 +71,7 @@ fn by_label(counters: &IntCounterVec) -> BTreeMap<String, u64> {
 
 impl Metrics {
     pub fn new() -> Self {
-        let registry = Registry::new();
-
-        let counter = |name, help| register(&registry, IntCounter::with_opts(options(name, help)));
-        let counters = |name, help, labels: &[&str]| {
-            register(&registry, IntCounterVec::new(options(name, help), labels))
-        };
-        let promotion_time = HistogramOpts::from(options(
-            "promotion_duration_seconds",
-            "Time taken by one attempt.",
-        ))
-        .buckets(vec![0.001, 0.004, 0.016, 0.064, 0.25, 1.0]);
-        let metrics = Self {
-            actions: BTreeMap::new(),
-            promoted: counter("promoted_bytes_total", "Memory put on huge pages."),
-            would_promote: counter("would_promote_bytes_total", "Memory that a dry run chose."),
-            added: counter("added_rss_bytes_total", "Holes filled by promotions."),
-            demoted: counters("demoted_bytes_total", "Huge memory that was split.", &["cause"]),
-            freed: counter("freed_bytes_total", "Zero pages freed by splitting."),
-            would_free: counter(
-                "would_free_bytes_total",
-                "Bloat that a dry run found, as an estimate.",
-            ),
-            moved: counters("moved_bytes_total", "Memory copied to other frames.", &["cause"]),
-            coalesced: counters(
-                "coalescing_pages_total",
-                "Pages that coalescing dealt with.",
-                &["outcome"],
-            ),
-            tables_moved: counter(
-                "migrated_page_tables_total",
-                "Page tables moved to another node, or into the pool.",
-            ),
-            replica_faults: counter(
-                "replica_faults_total",
-                "Faults that replicas of page tables caused.",
-            ),
-            replica_flushes: counter(
-                "replica_flushes_total",
-                "Changes of mappings that replicas followed.",
-            ),
-            attached: counter("gigantic_promotions_total", "1 GiB pages made by promotion."),
-            prezeroed: counter("prezeroed_bytes_total", "Memory zeroed ahead of faults."),
-            zeroed_free: counter(
-                "zeroed_free_bytes_total",
-                "Free memory zeroed for our host to take.",
-            ),
-            traded: counter(
-                "traded_bytes_total",
-                "Huge pages that our host moved for a 1 GiB page, with no copy.",
-            ),
-            guest_trades: counters(
-                "guest_trades_total",
-                "Blocks that guests asked to trade.",
-                &["outcome"],
-            ),
-            guest_refusals: counters(
-                "guest_refusals_total",
-                "Connections and messages of guests that were not followed.",
-                &["reason"],
-            ),
-            refusals: counters(
-                "refusals_total",
-                "Attempts that were not carried out.",
-                &["reason"],
-            ),
-            promotion_time: register(&registry, Histogram::with_opts(promotion_time)),
-            reloads: counters("reloads_total", "Config reloads.", &["result"]),
-            registry,
-        };
+        let metrics = Self::register();
         // A series that appears only with its first count hides that count from `increase`.
         for refusal in Refusal::ALL {
             metrics.refusals.with_label_values(&[refusal.name()]);
@@ -147,17 +88,6 @@ impl Metrics {
 
     pub fn count_reload(&self, is_applied: bool) {
         self.reloads.with_label_values(&[if is_applied { "applied" } else { "refused" }]).inc();
-    }
-
-    pub fn count_action(&mut self, record: &ActionRecord, rule: &str) {
-        let of_rule = self.actions.entry(rule.into()).or_default();
-        *of_rule.entry([record.action, record.reason, record.outcome]).or_default() += 1;
-    }
-
-    /// Drops the series of removed rules, so that reloads cannot grow the number of series.
-    pub fn keep_rules(&mut self, rules: &[Rule]) {
-        self.actions
-            .retain(|name, _| name.is_empty() || rules.iter().any(|rule| rule.name == *name));
     }
 
     pub fn count(&self, notice: &Notice) {

@@ -7,10 +7,11 @@ use hugepaged_api::Text;
 use hugepaged_config::Word;
 use hugepaged_policy::{Locality, Mode, Pause, ProcessReport, State};
 use hugepaged_types::Bytes;
-use prometheus::{GaugeVec, IntCounterVec, Registry, TextEncoder};
+use prometheus::{GaugeVec, IntCounterVec, TextEncoder};
 use strum::VariantArray;
 
-use super::counters::{Metrics, options, register};
+use super::counters::{ActionCounts, Metrics};
+use super::declare::metric_set;
 use crate::context::Context;
 use crate::health::{Health, HealthCondition};
 use crate::telemetry::accounting::{account, add_up, local_tables};
@@ -18,25 +19,57 @@ use crate::telemetry::accounting::{account, add_up, local_tables};
 /// The largest units and pods have series of their own. The rest share one, with an empty name.
 const MAX_UNITS: usize = 50;
 
-#[derive(Default)]
-struct Gauges(Registry);
+metric_set!(Gauges {
+    info: GaugeVec = "info" ["version", "backend", "sampler", "policy"],
+        "The release, its mechanisms and the policy at work.";
+    processes: GaugeVec = "processes" ["mode"], "Known processes.";
+    conditions: GaugeVec = "trouble" ["kind"], "1 while status shows this problem or warning.";
+    paused: GaugeVec = "paused", "1 while paused.";
+    healthy: GaugeVec = "healthy", "1 while status --check passes.";
+    recovering: GaugeVec = "recovering",
+        "Cgroups, and the host, in which bloat is being recovered.";
+    gigantic: GaugeVec = "gigantic_bytes", "Memory of managed processes on 1 GiB pages.";
+    reserved: GaugeVec = "reserved_bytes", "Memory held for faults.";
+    vcpu_groups: GaugeVec = "vcpu_groups", "Groups of vCPUs that share a node of our host.";
+    table_pool: GaugeVec = "table_pool_bytes", "The pool that page tables come from.";
+    budget: GaugeVec = "budget_bytes" ["rule", "key"],
+        "Limits on huge memory. With no rule, the limit on all.";
+    budget_used: GaugeVec = "budget_used_bytes" ["rule"],
+        "Huge memory of managed processes. With no rule, of all.";
+    rule_processes: GaugeVec = "rule_processes" ["rule"], "Processes that a rule decides.";
+    rate_limits: GaugeVec = "rate_limit_bytes_per_second" ["key"], "The configured rates.";
+    resident: GaugeVec = "resident_bytes" ["rule", "state"],
+        "Resident memory, by the states of explain.";
+    stranded: GaugeVec = "stranded_bytes" ["rule"],
+        "Memory released from huge pages that are not split yet. It is held, and not part of RSS.";
+    added_rss_now: GaugeVec = "added_rss_now_bytes" ["rule"],
+        "Holes that promotions have filled and that are still resident.";
+    fault_size_processes: GaugeVec = "fault_size_processes" ["rule", "size"],
+        "Processes whose faults have been given a page size.";
+    runs: GaugeVec = "runs" ["rule"], "Physically contiguous runs of anonymous memory.";
+    run_bytes: GaugeVec = "run_bytes" ["rule", "longest"],
+        "Memory in each process's longest 32, 128 or all runs.";
+    page_tables: GaugeVec = "page_tables" ["rule", "place"],
+        "Page tables, by whether they lie with most of their children.";
+    replica_processes: GaugeVec = "replica_processes" ["rule", "state"],
+        "Processes that are to have replicas of their page tables, by whether they do or why not.";
+    replica_bytes: GaugeVec = "replica_bytes" ["rule"], "Memory in replicas of page tables.";
+    guests: GaugeVec = "guests" ["rule"], "Processes that run a virtual machine.";
+    guest_table_blocks: GaugeVec = "guest_table_block_bytes" ["rule", "size"],
+        "Where guests keep their page tables, by the size of its pages.";
+    second_level_tables: GaugeVec = "second_level_tables" ["rule", "place"],
+        "Second-level tables, by whether they lie with the vCPUs that walk them.";
+    unit_resident: GaugeVec = "unit_resident_bytes" ["unit"],
+        "Resident memory of the largest units and pods.";
+    unit_huge: GaugeVec = "unit_huge_bytes" ["unit"], "Their memory on huge pages.";
+    unit_hot_base: GaugeVec = "unit_hot_base_bytes" ["unit"],
+        "Their memory that is hot and fit for promotion, and on base pages. An estimate.";
+    actions: IntCounterVec = "actions_total" ["rule", "action", "reason", "outcome"],
+        "Actions on one region, gigabyte or batch each.";
+});
 
-struct Gauge(GaugeVec);
-
-impl Gauges {
-    fn gauge(&self, name: &str, help: &str, labels: &[&str]) -> Gauge {
-        Gauge(register(&self.0, GaugeVec::new(options(name, help), labels)))
-    }
-
-    fn single(&self, name: &str, help: &str, value: u64) {
-        self.gauge(name, help, &[]).add(&[], value);
-    }
-}
-
-impl Gauge {
-    fn add(&self, labels: &[&str], value: u64) {
-        self.0.with_label_values(labels).add(value as f64);
-    }
+fn add(gauge: &GaugeVec, labels: &[&str], value: u64) {
+    gauge.with_label_values(labels).add(value as f64);
 }
 
 /// A process, by its rule and by its unit or pod.
@@ -47,8 +80,14 @@ struct Row<'a> {
 }
 
 /// The counters and the gauges, in the Prometheus text format.
-pub fn render(cx: &Context, metrics: &Metrics, health: &Health, table_pool_blocks: u64) -> String {
-    let (gauges, report) = (Gauges::default(), cx.engine.report());
+pub fn render(
+    cx: &Context,
+    metrics: &Metrics,
+    actions: &ActionCounts,
+    health: &Health,
+    table_pool_blocks: u64,
+) -> String {
+    let (gauges, report) = (Gauges::register(), cx.engine.report());
     let rows = cx.processes.iter().map(|(id, entry)| Row {
         rule: entry.rule_name(&cx.config).unwrap_or(""),
         unit: entry.info().workload(),
@@ -62,197 +101,118 @@ pub fn render(cx: &Context, metrics: &Metrics, health: &Health, table_pool_block
     describe_guests(&gauges, &rows);
     describe_replicas(&gauges, &rows);
 
-    let options = options("actions_total", "Actions on one region, gigabyte or batch each.");
-    let actions =
-        register(&gauges.0, IntCounterVec::new(options, &["rule", "action", "reason", "outcome"]));
-    for (rule, counts) in &metrics.actions {
+    for (rule, counts) in &actions.0 {
         for (&[action, reason, outcome], &count) in counts {
-            actions.with_label_values(&[rule, action, reason, outcome]).inc_by(count);
+            gauges.actions.with_label_values(&[rule, action, reason, outcome]).inc_by(count);
         }
     }
-    let families = [metrics.registry.gather(), gauges.0.gather()].concat();
+    let families = [metrics.registry.gather(), gauges.registry.gather()].concat();
     TextEncoder::new().encode_to_string(&families).expect("gathered families are not empty")
 }
 
 fn describe_daemon(gauges: &Gauges, cx: &Context, health: &Health, table_pool_blocks: u64) {
     let report = cx.engine.report();
-    let values =
+    let info =
         [env!("CARGO_PKG_VERSION"), cx.backend.name(), cx.backend.sampler(), report.policy()];
-    let labels = ["version", "backend", "sampler", "policy"];
-    gauges
-        .gauge("info", "The release, its mechanisms and the policy at work.", &labels)
-        .add(&values, 1);
-    let processes = gauges.gauge("processes", "Known processes.", &["mode"]);
+    add(&gauges.info, &info, 1);
     for &(word, mode) in Mode::WORDS {
-        processes.add(&[word], cx.processes.count(mode));
+        add(&gauges.processes, &[word], cx.processes.count(mode));
     }
-    let conditions =
-        gauges.gauge("trouble", "1 while status shows this problem or warning.", &["kind"]);
     for &kind in HealthCondition::VARIANTS {
-        conditions.add(&[kind.name()], health.has(kind).into());
+        add(&gauges.conditions, &[kind.name()], health.has(kind).into());
     }
-    gauges.single("paused", "1 while paused.", (report.pause() != Pause::No).into());
-    gauges.single("healthy", "1 while status --check passes.", health.problems().is_empty().into());
-    gauges.single(
-        "recovering",
-        "Cgroups, and the host, in which bloat is being recovered.",
-        report.recovering().count() as u64,
-    );
-    gauges.single(
-        "gigantic_bytes",
-        "Memory of managed processes on 1 GiB pages.",
-        report.gigantic_bytes().0,
-    );
-    gauges.single("reserved_bytes", "Memory held for faults.", report.reserved().0);
-    gauges.single(
-        "vcpu_groups",
-        "Groups of vCPUs that share a node of our host.",
-        cx.engine.vcpu_groups().len() as u64,
-    );
-    gauges.single(
-        "table_pool_bytes",
-        "The pool that page tables come from.",
-        Bytes::regions(table_pool_blocks).0,
-    );
+    add(&gauges.paused, &[], (report.pause() != Pause::No).into());
+    add(&gauges.healthy, &[], health.problems().is_empty().into());
+    add(&gauges.recovering, &[], report.recovering().count() as u64);
+    add(&gauges.gigantic, &[], report.gigantic_bytes().0);
+    add(&gauges.reserved, &[], report.reserved().0);
+    add(&gauges.vcpu_groups, &[], cx.engine.vcpu_groups().len() as u64);
+    add(&gauges.table_pool, &[], Bytes::regions(table_pool_blocks).0);
 }
 
 /// A budget or a rate that is unlimited has no series.
 fn describe_budgets(gauges: &Gauges, cx: &Context) {
     let report = cx.engine.report();
     let settings = &cx.config.settings;
-    let add = |gauge: &Gauge, labels: &[&str], limit: Option<Bytes>| {
+    let add_limit = |gauge: &GaugeVec, labels: &[&str], limit: Option<Bytes>| {
         if let Some(limit) = limit
             && limit != Bytes::UNLIMITED
         {
-            gauge.add(labels, limit.0);
+            add(gauge, labels, limit.0);
         }
     };
-    let budgets = gauges.gauge(
-        "budget_bytes",
-        "Limits on huge memory. With no rule, the limit on all.",
-        &["rule", "key"],
-    );
-    let used = gauges.gauge(
-        "budget_used_bytes",
-        "Huge memory of managed processes. With no rule, of all.",
-        &["rule"],
-    );
-    let matched = gauges.gauge("rule_processes", "Processes that a rule decides.", &["rule"]);
-    add(&budgets, &["", "max_huge"], Some(settings.promotion.max_huge));
-    used.add(&[""], 0);
+    add_limit(&gauges.budget, &["", "max_huge"], Some(settings.promotion.max_huge));
+    add(&gauges.budget_used, &[""], 0);
     for rule in &cx.config.rules {
-        add(&budgets, &[&rule.name, "max_huge"], rule.max_huge);
-        add(&budgets, &[&rule.name, "min_huge"], rule.min_huge);
-        used.add(&[&rule.name], 0);
-        matched.add(&[&rule.name], 0);
+        add_limit(&gauges.budget, &[&rule.name, "max_huge"], rule.max_huge);
+        add_limit(&gauges.budget, &[&rule.name, "min_huge"], rule.min_huge);
+        add(&gauges.budget_used, &[&rule.name], 0);
+        add(&gauges.rule_processes, &[&rule.name], 0);
     }
     for (id, entry) in cx.processes.iter() {
         let rule = entry.rule_name(&cx.config);
         if let Some(rule) = rule {
-            matched.add(&[rule], 1);
+            add(&gauges.rule_processes, &[rule], 1);
         }
         if entry.mode() == Mode::Manage {
-            rule.iter().chain(&[""]).for_each(|rule| used.add(&[rule], report.huge_bytes(id).0));
+            for rule in rule.into_iter().chain([""]) {
+                add(&gauges.budget_used, &[rule], report.huge_bytes(id).0);
+            }
         }
     }
-    let rates = gauges.gauge("rate_limit_bytes_per_second", "The configured rates.", &["key"]);
-    add(&rates, &["promotion.rate"], Some(settings.promotion.bytes_per_second));
-    add(&rates, &["promotion.prezero_rate"], Some(settings.promotion.zeroed_per_second));
-    add(&rates, &["coalesce.rate"], Some(settings.coalesce.bytes_per_second));
-    add(&rates, &["page_tables.rate"], Some(settings.page_tables.bytes_per_second));
+    let rates = &gauges.rate_limits;
+    add_limit(rates, &["promotion.rate"], Some(settings.promotion.bytes_per_second));
+    add_limit(rates, &["promotion.prezero_rate"], Some(settings.promotion.zeroed_per_second));
+    add_limit(rates, &["coalesce.rate"], Some(settings.coalesce.bytes_per_second));
+    add_limit(rates, &["page_tables.rate"], Some(settings.page_tables.bytes_per_second));
 }
 
 fn describe_rules(gauges: &Gauges, rows: &[Row<'_>]) {
-    let resident = gauges.gauge(
-        "resident_bytes",
-        "Resident memory, by the states of explain.",
-        &["rule", "state"],
-    );
-    let stranded = gauges.gauge(
-        "stranded_bytes",
-        "Memory released from huge pages that are not split yet. It is held, and not part of RSS.",
-        &["rule"],
-    );
-    let added = gauges.gauge(
-        "added_rss_now_bytes",
-        "Holes that promotions have filled and that are still resident.",
-        &["rule"],
-    );
-    let faults = gauges.gauge(
-        "fault_size_processes",
-        "Processes whose faults have been given a page size.",
-        &["rule", "size"],
-    );
-    let runs = gauges.gauge("runs", "Physically contiguous runs of anonymous memory.", &["rule"]);
-    let in_runs = gauges.gauge(
-        "run_bytes",
-        "Memory in each process's longest 32, 128 or all runs.",
-        &["rule", "longest"],
-    );
-    let places = gauges.gauge(
-        "page_tables",
-        "Page tables, by whether they lie with most of their children.",
-        &["rule", "place"],
-    );
     let mut totals = BTreeMap::<&str, BTreeMap<State, Bytes>>::new();
     for &Row { rule, ref process, .. } in rows {
         add_up(totals.entry(rule).or_default(), process);
-        added.add(&[rule], process.added.0);
-        stranded.add(&[rule], process.stranded.0);
+        add(&gauges.added_rss_now, &[rule], process.added.0);
+        add(&gauges.stranded, &[rule], process.stranded.0);
         if let Some(size) = process.fault {
-            faults.add(&[rule, size.name()], 1);
+            add(&gauges.fault_size_processes, &[rule, size.name()], 1);
         }
         if let Some(Locality { tables, local, .. }) = process.locality {
-            places.add(&[rule, "local"], local);
-            places.add(&[rule, "remote"], tables - local);
+            add(&gauges.page_tables, &[rule, "local"], local);
+            add(&gauges.page_tables, &[rule, "remote"], tables - local);
         }
         if let Some(contiguity) = process.contiguity {
-            runs.add(&[rule], contiguity.runs);
-            in_runs.add(&[rule, "32"], contiguity.in_longest_32.0);
-            in_runs.add(&[rule, "128"], contiguity.in_longest_128.0);
-            in_runs.add(&[rule, "all"], contiguity.resident.0);
+            add(&gauges.runs, &[rule], contiguity.runs);
+            add(&gauges.run_bytes, &[rule, "32"], contiguity.in_longest_32.0);
+            add(&gauges.run_bytes, &[rule, "128"], contiguity.in_longest_128.0);
+            add(&gauges.run_bytes, &[rule, "all"], contiguity.resident.0);
         }
     }
     for (rule, total) in totals {
-        total.iter().for_each(|(state, bytes)| resident.add(&[rule, state.name()], bytes.0));
+        for (state, bytes) in total {
+            add(&gauges.resident, &[rule, state.name()], bytes.0);
+        }
     }
 }
 
 fn describe_replicas(gauges: &Gauges, rows: &[Row<'_>]) {
-    let processes = gauges.gauge(
-        "replica_processes",
-        "Processes that are to have replicas of their page tables, by whether they do or why not.",
-        &["rule", "state"],
-    );
-    let sizes = gauges.gauge("replica_bytes", "Memory in replicas of page tables.", &["rule"]);
     for Row { rule, process, .. } in rows {
         if let Some(replicas) = &process.replicas {
-            processes.add(&[rule, replicas.state.name()], 1);
-            sizes.add(&[rule], replicas.size.0);
+            add(&gauges.replica_processes, &[rule, replicas.state.name()], 1);
+            add(&gauges.replica_bytes, &[rule], replicas.size.0);
         }
     }
 }
 
 fn describe_guests(gauges: &Gauges, rows: &[Row<'_>]) {
-    let machines = gauges.gauge("guests", "Processes that run a virtual machine.", &["rule"]);
-    let blocks = gauges.gauge(
-        "guest_table_block_bytes",
-        "Where guests keep their page tables, by the size of its pages.",
-        &["rule", "size"],
-    );
-    let places = gauges.gauge(
-        "second_level_tables",
-        "Second-level tables, by whether they lie with the vCPUs that walk them.",
-        &["rule", "place"],
-    );
     for (rule, guest) in rows.iter().filter_map(|row| Some((row.rule, row.process.guest.as_ref()?)))
     {
-        machines.add(&[rule], 1);
-        blocks.add(&[rule, "2MiB"], guest.huge_table_blocks.0);
-        blocks.add(&[rule, "4KiB"], guest.table_blocks.saturating_sub(guest.huge_table_blocks).0);
+        add(&gauges.guests, &[rule], 1);
+        add(&gauges.guest_table_blocks, &[rule, "2MiB"], guest.huge_table_blocks.0);
+        let on_base_pages = guest.table_blocks.saturating_sub(guest.huge_table_blocks);
+        add(&gauges.guest_table_blocks, &[rule, "4KiB"], on_base_pages.0);
         if let Some((local, all)) = guest.census.as_ref().map(local_tables) {
-            places.add(&[rule, "local"], local);
-            places.add(&[rule, "remote"], all - local);
+            add(&gauges.second_level_tables, &[rule, "local"], local);
+            add(&gauges.second_level_tables, &[rule, "remote"], all - local);
         }
     }
 }
@@ -271,18 +231,11 @@ fn describe_units(gauges: &Gauges, rows: &[Row<'_>]) {
         })
         .collect();
     units.sort_by_key(|(_, [resident, ..])| Reverse(*resident));
-    let by_unit = [
-        ("unit_resident_bytes", "Resident memory of the largest units and pods."),
-        ("unit_huge_bytes", "Their memory on huge pages."),
-        (
-            "unit_hot_base_bytes",
-            "Their memory that is hot and fit for promotion, and on base pages. An estimate.",
-        ),
-    ]
-    .map(|(name, help)| gauges.gauge(name, help, &["unit"]));
-    for (rank, (unit, sizes)) in units.into_iter().enumerate() {
+    for (rank, (unit, [resident, huge, hot])) in units.into_iter().enumerate() {
         let unit = Text::from(if rank < MAX_UNITS { unit } else { "" }).to_string();
-        by_unit.iter().zip(sizes).for_each(|(gauge, size)| gauge.add(&[&unit], size.0));
+        add(&gauges.unit_resident, &[&unit], resident.0);
+        add(&gauges.unit_huge, &[&unit], huge.0);
+        add(&gauges.unit_hot_base, &[&unit], hot.0);
     }
 }
 
@@ -300,9 +253,9 @@ mod tests {
                 ..Default::default()
             },
         };
-        let gauges = Gauges::default();
+        let gauges = Gauges::register();
         describe_units(&gauges, &(1..=1000).map(row).collect::<Vec<_>>());
-        let text = TextEncoder::new().encode_to_string(&gauges.0.gather()).unwrap();
+        let text = TextEncoder::new().encode_to_string(&gauges.registry.gather()).unwrap();
         let series = text.lines().filter(|line| line.starts_with("hugepaged_unit_huge_bytes"));
         let values: Vec<u64> =
             series.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
