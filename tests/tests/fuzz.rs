@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use flate2::Compression;
 use flate2::read::MultiGzDecoder;
 use flate2::write::GzEncoder;
-use hugepaged_config::{Config, Facts, PodNames, Scope, Source};
+use hugepaged_config::{Config, PodNames, ProcessInfo, Scope, Source};
 use hugepaged_kernel::host::{HostMemory, Membership, MemoryHierarchy};
 use hugepaged_recording::replay;
 use hugepaged_tests::mutation::mutants;
@@ -68,8 +68,12 @@ fn cgroup_paths_and_log_names_are_judged() {
     let is_matched = |bytes: &Vec<u8>| {
         let text = String::from_utf8_lossy(bytes);
         let pod_names = text.lines().last().and_then(PodNames::of_log).map(|(_, names)| names);
-        let facts = Facts { cgroup: Membership::parse(&text).path, pod_names, ..Facts::default() };
-        let is_matched = config.judge(&facts, Scope::Service).rule.is_some();
+        let facts = ProcessInfo {
+            cgroup: Membership::parse(&text).path,
+            pod_names,
+            ..ProcessInfo::default()
+        };
+        let is_matched = config.match_rules(&facts, Scope::Service).rule.is_some();
         assert!(!is_matched || facts.workload().unwrap().starts_with("prod/"));
         is_matched
     };

@@ -8,7 +8,7 @@ use hugepaged_types::{
     Bytes, CounterChoice, Options, PerfEvent, SamplerChoice, WalkEvents, WalkUnit,
 };
 
-use crate::rules::{Facts, Rule, Scope, Verdict, averse_family};
+use crate::rules::{ProcessInfo, Rule, RuleMatch, Scope, averse_family};
 
 /// The version of the file format, which a file may state as `version`.
 pub const FORMAT_VERSION: i64 = 1;
@@ -85,7 +85,7 @@ impl Mechanisms {
 
 impl Config {
     /// The first rule that matches decides.
-    pub fn judge(&self, info: &Facts, scope: Scope) -> Verdict {
+    pub fn match_rules(&self, info: &ProcessInfo, scope: Scope) -> RuleMatch {
         let mut matching = self.rules.iter().enumerate().filter(|(_, rule)| rule.matches(info));
         let first = matching.next();
         let rule_match = self.apply_rule(first, scope);
@@ -95,14 +95,14 @@ impl Config {
         }
         match first.into_iter().chain(matching).find(|(_, rule)| rule.names(info, family)) {
             Some(naming) => self.apply_rule(Some(naming), scope),
-            None => Verdict {
+            None => RuleMatch {
                 settings: ProcessSettings { left_alone: true, ..rule_match.settings },
                 ..rule_match
             },
         }
     }
 
-    fn apply_rule(&self, rule: Option<(usize, &Rule)>, scope: Scope) -> Verdict {
+    fn apply_rule(&self, rule: Option<(usize, &Rule)>, scope: Scope) -> RuleMatch {
         let mut settings = self.defaults.clone();
         if scope != Scope::Service {
             settings.mode = Mode::Manage;
@@ -122,7 +122,7 @@ impl Config {
             settings.min_resident = rule.min_resident.unwrap_or(settings.min_resident);
             settings.max_added_rss = rule.max_added_rss.unwrap_or(settings.max_added_rss);
         }
-        Verdict { rule: rule.map(|(index, _)| index), settings }
+        RuleMatch { rule: rule.map(|(index, _)| index), settings }
     }
 
     pub fn pools_tables(&self) -> bool {

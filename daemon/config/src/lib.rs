@@ -20,6 +20,6 @@ pub use config::{Config, FORMAT_VERSION, Mechanisms};
 pub use containers::{CONTAINER_LOGS, Container, PodNames, Qos};
 pub use error::Error;
 pub use files::{SERVICE_CONFIG, Source};
-pub use rules::{Facts, Rule, Scope, Verdict, is_unit_or_pod};
+pub use rules::{ProcessInfo, Rule, RuleMatch, Scope, is_unit_or_pod};
 pub use shadowing::Shadowed;
 pub use values::{Word, bytes as parse_size};

@@ -16,7 +16,7 @@ const SHORT_ID_DIGITS: usize = 12;
 
 /// What rules can match. Bytes that are not UTF-8 are spelled `\xNN`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Facts {
+pub struct ProcessInfo {
     pub comm: String,
     pub exe: String,
     /// The arguments, joined by spaces.
@@ -27,7 +27,7 @@ pub struct Facts {
     pub pod_names: Option<PodNames>,
 }
 
-impl Facts {
+impl ProcessInfo {
     /// The system unit: the first part of the cgroup's path below the slices. Deeper parts are
     /// delegated, so anybody could have named them.
     pub fn unit(&self) -> Option<&str> {
@@ -110,7 +110,7 @@ pub struct Rule {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Verdict {
+pub struct RuleMatch {
     /// An index into the config's rules.
     pub rule: Option<usize>,
     pub settings: ProcessSettings,
@@ -131,7 +131,7 @@ impl Rule {
         self.matchers().next().is_some() || self.qos.is_some()
     }
 
-    pub(crate) fn matches(&self, info: &Facts) -> bool {
+    pub(crate) fn matches(&self, info: &ProcessInfo) -> bool {
         let passes = |matcher: &Option<String>, test: &dyn Fn(&str) -> bool| {
             matcher.as_deref().is_none_or(test)
         };
@@ -159,7 +159,7 @@ impl Rule {
     }
 
     /// Whether a rule that matches was written with this very program in mind.
-    pub(crate) fn names(&self, info: &Facts, family: &str) -> bool {
+    pub(crate) fn names(&self, info: &ProcessInfo, family: &str) -> bool {
         self.always_names(family)
             || (info.cgroup != "/" && self.cgroup.as_ref() == Some(&info.cgroup))
     }

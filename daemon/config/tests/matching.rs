@@ -1,15 +1,15 @@
 //! Which rule a process falls under.
 
-use hugepaged_config::{Config, Facts, PodNames, Scope, Verdict};
+use hugepaged_config::{Config, PodNames, ProcessInfo, RuleMatch, Scope};
 use hugepaged_policy::Mode;
 use proptest::prelude::*;
 
-fn match_rules(config: &str, info: &Facts, scope: Scope) -> Verdict {
-    Config::parse("test", config).unwrap().judge(info, scope)
+fn match_rules(config: &str, info: &ProcessInfo, scope: Scope) -> RuleMatch {
+    Config::parse("test", config).unwrap().match_rules(info, scope)
 }
 
-fn server(comm: &str, unit: &str) -> Facts {
-    Facts {
+fn server(comm: &str, unit: &str) -> ProcessInfo {
+    ProcessInfo {
         comm: comm.into(),
         exe: format!("/usr/bin/{comm}"),
         cmdline: format!("{comm} -Xmx4g -jar search.jar"),
@@ -48,7 +48,7 @@ fn each_matcher_tells_processes_apart() {
 #[test]
 fn a_user_cannot_pose_as_a_system_unit() {
     let cgroup = "/user.slice/user-7.slice/user@7.service/app.slice/search.service".into();
-    assert_eq!(Facts { cgroup, ..Facts::default() }.unit(), Some("user@7.service"));
+    assert_eq!(ProcessInfo { cgroup, ..ProcessInfo::default() }.unit(), Some("user@7.service"));
 }
 
 #[test]
@@ -86,7 +86,7 @@ const ID: &str = "4f1c9a7be2d03c5a6e8f7b1d2c3a4e5f60718293a4b5c6d7e8f9012345678a
 fn is_matched(matcher: &str, cgroup: &str, pod_names: Option<PodNames>) -> bool {
     let cgroup =
         cgroup.replace("UID_", &UID.replace('-', "_")).replace("UID", UID).replace("ID", ID);
-    let info = Facts { cgroup, pod_names, ..Facts::default() };
+    let info = ProcessInfo { cgroup, pod_names, ..ProcessInfo::default() };
     match_rules(&format!("[[rule]]\n{matcher}"), &info, Scope::Service).rule.is_some()
 }
 
@@ -152,7 +152,7 @@ fn the_kubelets_log_links_give_names() {
 #[test]
 fn a_common_container_name_does_not_name_redis() {
     let pod_names = Some(PodNames { pod: "shop/cache-0".into(), container: "app".into() });
-    let redis = Facts { pod_names, ..server("redis-server", "kubelet.service") };
+    let redis = ProcessInfo { pod_names, ..server("redis-server", "kubelet.service") };
     for (matcher, left_alone) in [("container = 'app'", true), ("pod = 'cache-0'", false)] {
         let rule_match = match_rules(&format!("[[rule]]\n{matcher}"), &redis, Scope::Service);
         assert_eq!((rule_match.rule.is_some(), rule_match.settings.left_alone), (true, left_alone));
@@ -183,7 +183,7 @@ proptest! {
     fn cmdline_matches_any_part_of_the_arguments(pattern in "[aé*?]{1,5}", cmdline in "[aéb*]{0,8}") {
         let [wanted, text] =
             [&format!("*{pattern}"), &cmdline].map(|text| text.chars().collect::<Vec<_>>());
-        let info = Facts { cmdline, ..Facts::default() };
+        let info = ProcessInfo { cmdline, ..ProcessInfo::default() };
         let rule_match = match_rules(&format!("[[rule]]\ncmdline = '{pattern}'"), &info, Scope::Service);
         prop_assert_eq!(rule_match.rule.is_some(), matches_start(&wanted, &text));
     }

@@ -1,6 +1,6 @@
 //! Rules that an earlier one shadows.
 
-use hugepaged_config::{Config, Facts, PodNames, Scope, Shadowed};
+use hugepaged_config::{Config, PodNames, ProcessInfo, Scope, Shadowed};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -79,7 +79,7 @@ fn rules() -> impl Strategy<Value = Vec<String>> {
 }
 
 /// A process for each short text, in each of the places that rules look at.
-fn processes() -> Vec<Facts> {
+fn processes() -> Vec<ProcessInfo> {
     let letters = ["", "a", "x", "1"];
     let mut words: Vec<_> =
         (0..64).map(|n| [n / 16, n / 4 % 4, n % 4].map(|i| letters[i]).concat()).collect();
@@ -88,7 +88,7 @@ fn processes() -> Vec<Facts> {
     let mut all = Vec::new();
     for word in words.iter().filter(|word| !word.is_empty()) {
         for parent in ["a", "x"] {
-            let plain = Facts {
+            let plain = ProcessInfo {
                 comm: word.clone(),
                 exe: format!("/{parent}/{word}"),
                 cmdline: format!("{word}/{parent}"),
@@ -99,12 +99,12 @@ fn processes() -> Vec<Facts> {
             };
             let names = PodNames { pod: format!("{parent}/{word}"), container: word.clone() };
             all.extend([
-                Facts {
+                ProcessInfo {
                     cgroup: format!("/{word}.service"),
                     comm: "redis-server".into(),
                     ..plain.clone()
                 },
-                Facts {
+                ProcessInfo {
                     cgroup: format!("/kubepods/poda1/{ID}"),
                     pod_names: Some(names),
                     ..plain.clone()
@@ -126,15 +126,15 @@ proptest! {
 
     #[test]
     fn a_shadowed_rule_never_decides(rules in rules()) {
-        static PROCESSES: std::sync::LazyLock<Vec<Facts>> = std::sync::LazyLock::new(processes);
+        static PROCESSES: std::sync::LazyLock<Vec<ProcessInfo>> = std::sync::LazyLock::new(processes);
         let config = parse(&rules);
         for shadowed in config.shadowed_rules() {
             // The pair alone too, as a third rule could hide a mistake.
             let pair = parse(&[&rules[shadowed.by], &rules[shadowed.rule]]);
             for info in PROCESSES.iter() {
                 if !(shadowed.may_decide_for_redis && info.comm == "redis-server") {
-                    prop_assert_ne!(config.judge(info, Scope::Service).rule, Some(shadowed.rule), "{:?}", info);
-                    prop_assert_ne!(pair.judge(info, Scope::Service).rule, Some(1), "{:?}", info);
+                    prop_assert_ne!(config.match_rules(info, Scope::Service).rule, Some(shadowed.rule), "{:?}", info);
+                    prop_assert_ne!(pair.match_rules(info, Scope::Service).rule, Some(1), "{:?}", info);
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! What a recording holds. Fields are stored by position and variants by name, so a new field goes
 //! last, with `#[serde(default)]`, and no variant is renamed.
 
-use hugepaged_config::{Facts, Scope};
+use hugepaged_config::{ProcessInfo, Scope};
 use hugepaged_policy::{
     Action, Command, CompactionRequest, Event, Host, JobRequest, Notice, Pause,
 };
@@ -27,7 +27,7 @@ pub struct Header {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sighting {
     pub id: ProcessId,
-    pub facts: Facts,
+    pub facts: ProcessInfo,
     pub scope: Scope,
     pub cgroups: Vec<DomainId>,
 }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use hugepaged_config::{Facts, PodNames, Scope};
+use hugepaged_config::{PodNames, ProcessInfo, Scope};
 use hugepaged_policy::{Action, CompactionRequest, Host, JobKind, JobRequest, Pause, Time};
 use hugepaged_recording::{Decision, Ending, Entry, Error, Header, Reader, Sighting};
 use hugepaged_types::*;
@@ -190,7 +190,7 @@ fn frames() -> Vec<Entry> {
 }
 
 fn every_entry() -> Vec<Entry> {
-    let facts = Facts {
+    let facts = ProcessInfo {
         comm: "java".into(),
         exe: "/usr/bin/java".into(),
         cmdline: "java -jar search.jar".into(),

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
 use std::time::{Duration, Instant};
 
 use hugepaged_api::spell_invalid_bytes;
-use hugepaged_config::{CONTAINER_LOGS, Container, Facts, PodNames};
+use hugepaged_config::{CONTAINER_LOGS, Container, PodNames, ProcessInfo};
 use hugepaged_kernel::Identity;
 use hugepaged_kernel::host::Membership;
 use nix::unistd::{Uid, User};
@@ -25,7 +25,7 @@ const POD_NAMES_MIN_AGE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Description {
-    pub info: Facts,
+    pub info: ProcessInfo,
     pub membership: Membership,
     /// The user who may see the process: root if the process is not dumpable, as in procfs.
     pub owner: u32,
@@ -121,7 +121,7 @@ impl Describer {
         let membership = membership(tid);
         let uid = fs::metadata(path("")).ok()?.uid();
         Some(Description {
-            info: Facts {
+            info: ProcessInfo {
                 comm: spell_invalid_bytes(comm.strip_suffix(b"\n").unwrap_or(&comm)),
                 // An upgrade replaces the file under a running process.
                 exe: spell_invalid_bytes(exe.strip_suffix(b" (deleted)").unwrap_or(exe)),

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use hugepaged_config::{Config, Verdict};
+use hugepaged_config::{Config, RuleMatch};
 use hugepaged_types::{Bytes, ProcessId};
 
 use super::table::{Candidate, ProcessTable, RuleMatches};
@@ -18,7 +18,7 @@ use crate::worker::Worker;
 const BATCH_PROCESSES: usize = 64;
 
 pub enum Matched {
-    Processes(Vec<(ProcessId, Candidate, Verdict)>),
+    Processes(Vec<(ProcessId, Candidate, RuleMatch)>),
     /// A new config, and how every process in the table matches it.
     Reload(Arc<Config>, RuleMatches),
 }
@@ -88,7 +88,9 @@ impl Matcher {
             self.run(move || {
                 let rule_matches = batch
                     .into_iter()
-                    .map(|(id, description, scope)| (id, config.judge(&description.info, scope)))
+                    .map(|(id, description, scope)| {
+                        (id, config.match_rules(&description.info, scope))
+                    })
                     .collect();
                 Matched::Reload(config, rule_matches)
             });
@@ -101,7 +103,8 @@ impl Matcher {
             let config = Arc::clone(config);
             self.run(move || {
                 let matched = batch.into_iter().map(|(id, candidate)| {
-                    let rule_match = config.judge(&candidate.description.info, candidate.scope);
+                    let rule_match =
+                        config.match_rules(&candidate.description.info, candidate.scope);
                     (id, candidate, rule_match)
                 });
                 Matched::Processes(matched.collect())

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hugepaged_api::Text;
-use hugepaged_config::{Config, Facts, Scope, Verdict};
+use hugepaged_config::{Config, ProcessInfo, RuleMatch, Scope};
 use hugepaged_kernel::Identity;
 use hugepaged_kernel::host::{MemoryCgroup, MemoryHierarchy};
 use hugepaged_policy::{Engine, Event, GuestRefusal, Mode, ProcessSettings};
@@ -15,7 +15,7 @@ use crate::discovery::Description;
 use crate::executor::Handle;
 use crate::monitor::{self, Cgroups};
 
-pub type RuleMatches = Vec<(ProcessId, Verdict)>;
+pub type RuleMatches = Vec<(ProcessId, RuleMatch)>;
 
 /// A process as discovery described it at one time, before it is matched against the rules.
 #[derive(Clone)]
@@ -27,7 +27,7 @@ pub struct Candidate {
 
 pub struct Entry {
     pub description: Arc<Description>,
-    pub rule_match: Verdict,
+    pub rule_match: RuleMatch,
     /// The RSS that discovery last saw.
     pub resident: Bytes,
     pub handle: Handle,
@@ -39,7 +39,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn info(&self) -> &Facts {
+    pub fn info(&self) -> &ProcessInfo {
         &self.description.info
     }
 
@@ -126,7 +126,7 @@ impl ProcessTable {
         &mut self,
         id: ProcessId,
         Candidate { identity, scope, description }: Candidate,
-        rule_match: Verdict,
+        rule_match: RuleMatch,
     ) -> Option<Event> {
         let lineage = self.hierarchy.lineage(&description.membership);
         let cgroups = lineage.into_iter().map(|cgroup| self.domain_of(cgroup)).collect();

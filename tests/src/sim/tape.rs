@@ -1,6 +1,6 @@
 //! A simulation as a service with a config, recorded as the daemon would.
 
-use hugepaged_config::{Config, Facts, Scope};
+use hugepaged_config::{Config, ProcessInfo, Scope};
 use hugepaged_policy::{Command, Event, ProcessSettings, Time};
 use hugepaged_recording::{Encoder, Ending, Entry, Header, MAX_FILE_BYTES, Sighting};
 use hugepaged_types::{DomainId, ProcessId};
@@ -12,7 +12,7 @@ pub struct Tape {
 
 /// Each process is named `pN`, by its number.
 fn sighting(id: ProcessId, cgroups: Vec<DomainId>) -> Sighting {
-    let facts = Facts { comm: format!("p{}", id.pid), ..Facts::default() };
+    let facts = ProcessInfo { comm: format!("p{}", id.pid), ..ProcessInfo::default() };
     Sighting { id, facts, scope: Scope::Service, cgroups }
 }
 
@@ -26,7 +26,7 @@ impl Tape {
     }
 
     pub(super) fn judge(&self, id: ProcessId) -> ProcessSettings {
-        self.config.judge(&sighting(id, Vec::new()).facts, Scope::Service).settings
+        self.config.match_rules(&sighting(id, Vec::new()).facts, Scope::Service).settings
     }
 
     pub(super) fn note(&mut self, now: Time, event: &Event, commands: &[Command]) {

@@ -10,7 +10,7 @@ mod player;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use hugepaged_config::{Config, Facts};
+use hugepaged_config::{Config, ProcessInfo};
 use hugepaged_policy::Action;
 use hugepaged_types::{Bytes, ProcessId, Region};
 
@@ -61,7 +61,7 @@ pub struct Comparison {
     /// Why it ends, or else what is wrong with the rest of it.
     pub end: Result<Ending, String>,
     /// Each process that anything was decided about: recorded, then replayed.
-    pub processes: Vec<(ProcessId, Facts, [Tally; 2])>,
+    pub processes: Vec<(ProcessId, ProcessInfo, [Tally; 2])>,
     /// `None` if the replay is exact.
     pub guesses: Option<Guesses>,
 }

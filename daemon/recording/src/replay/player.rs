@@ -29,7 +29,7 @@ impl Player {
     }
 
     pub fn judge(&self, seen: &Sighting) -> ProcessSettings {
-        self.config.judge(&seen.facts, seen.scope).settings
+        self.config.match_rules(&seen.facts, seen.scope).settings
     }
 
     pub fn play(&mut self, time: Time, entry: Entry) -> Result<Vec<Command>, Error> {
