@@ -1,81 +1,76 @@
-//! What is wrong at the moment. Each trouble is logged once, when it begins.
+//! What is wrong at the moment. Each condition is logged once, when it begins.
 
 use std::collections::BTreeMap;
 
 use hugepaged_api::Text;
+use strum::{IntoStaticStr, VariantArray};
 
-macro_rules! troubles {
-    ($($variant:ident $name:literal)*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum Trouble {
-            $($variant,)*
-        }
-
-        impl Trouble {
-            pub const ALL: &[Self] = &[$(Self::$variant,)*];
-
-            /// Part of the public interface.
-            pub const fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $name,)*
-                }
-            }
-        }
-    };
+/// The names are part of the public interface, as log events and as metric labels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
+pub enum HealthCondition {
+    CannotPromote,
+    ThpNever,
+    Unreachable,
+    Stuck,
+    ShimUnusable,
+    SamplerFallback,
+    NoPmu,
+    CannotFree,
+    NoChildrenLists,
+    LimitUnreadable,
+    Fragmented,
+    Frames,
+    Swapping,
+    ReloadRefused,
+    KeysWithoutEffect,
+    RestartNeeded,
+    PauseFile,
+    MetricsEndpoint,
+    GuestSocket,
+    HypervisorPort,
+    VcpuNodes,
 }
 
-troubles! {
-    CannotPromote "cannot-promote"
-    ThpNever "thp-never"
-    Unreachable "unreachable"
-    Stuck "stuck"
-    ShimUnusable "shim-unusable"
-    SamplerFallback "sampler-fallback"
-    NoPmu "no-pmu"
-    CannotFree "cannot-free"
-    NoChildrenLists "no-children-lists"
-    LimitUnreadable "limit-unreadable"
-    Fragmented "fragmented"
-    Frames "frames"
-    Swapping "swapping"
-    ReloadRefused "reload-refused"
-    KeysWithoutEffect "keys-without-effect"
-    RestartNeeded "restart-needed"
-    PauseFile "pause-file"
-    MetricsEndpoint "metrics-endpoint"
-    GuestSocket "guest-socket"
-    HypervisorPort "hypervisor-port"
-    VcpuNodes "vcpu-nodes"
-}
+impl HealthCondition {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
 
-impl Trouble {
-    /// Whether it keeps the daemon from its job, and so fails `status --check`.
+    /// Whether the condition keeps the daemon from its job, and so fails `status --check`.
     fn is_problem(self) -> bool {
         matches!(self, Self::CannotPromote | Self::ThpNever | Self::Unreachable | Self::Stuck)
     }
 }
 
 #[derive(Default)]
-pub struct Health(BTreeMap<Trouble, Text>);
+pub struct Health(BTreeMap<HealthCondition, Text>);
 
 impl Health {
-    /// `None` ends the trouble.
-    pub fn set(&mut self, trouble: Trouble, message: Option<String>) {
+    /// `None` ends the condition.
+    pub fn set(&mut self, condition: HealthCondition, message: Option<String>) {
         let Some(message) = message.map(Text::from) else {
-            return drop(self.0.remove(&trouble));
+            self.0.remove(&condition);
+            return;
         };
-        if self.0.insert(trouble, message.clone()).is_none() {
+        if self.0.insert(condition, message.clone()).is_none() {
             // Most virtual machines have no PMU, and nothing can be done about that.
-            if trouble == Trouble::NoPmu {
-                tracing::info!(event = trouble.name(), "{message}");
+            if condition == HealthCondition::NoPmu {
+                tracing::info!(event = condition.name(), "{message}");
             } else {
-                tracing::warn!(event = trouble.name(), "{message}");
+                tracing::warn!(event = condition.name(), "{message}");
             }
         }
     }
 
-    pub fn has(&self, trouble: Trouble) -> bool {
-        self.0.contains_key(&trouble)
+    /// As [`Self::set`], for the result of a new attempt: a repeated failure is logged again.
+    pub fn renew(&mut self, condition: HealthCondition, message: Option<String>) {
+        self.0.remove(&condition);
+        self.set(condition, message);
+    }
+
+    pub fn has(&self, condition: HealthCondition) -> bool {
+        self.0.contains_key(&condition)
     }
 
     pub fn problems(&self) -> Vec<Text> {
@@ -87,7 +82,7 @@ impl Health {
     }
 
     fn messages(&self, problems: bool) -> Vec<Text> {
-        let troubles = self.0.iter().filter(|(trouble, _)| trouble.is_problem() == problems);
-        troubles.map(|(_, message)| message.clone()).collect()
+        let conditions = self.0.iter().filter(|(condition, _)| condition.is_problem() == problems);
+        conditions.map(|(_, message)| message.clone()).collect()
     }
 }

@@ -22,28 +22,26 @@ use nix::unistd::Uid;
 use tracing::Level;
 
 use crate::args::Args;
-use crate::aside::Aside;
-use crate::control::Listener;
-use crate::daemon::{Daemon, Parts};
-use crate::discovery::Family;
-use crate::launcher::{self, Launcher};
-use crate::logging;
-use crate::pause_file::PauseFile;
-use crate::recorder::Recorder;
-use crate::roster::Roster;
-use crate::signals::{self, Signals};
-use crate::stderr::SummarySink;
-use crate::summary::Summary;
-use crate::systemd::Systemd;
+use crate::control::PauseFile;
+use crate::discovery::ProcessTree;
+use crate::event_loop::{Daemon, Parts};
+use crate::launch::launcher::{self, Launcher};
+use crate::launch::signals::{self, Signals};
+use crate::launch::stderr::SummarySink;
+use crate::launch::systemd::Systemd;
+use crate::process_table::ProcessTable;
+use crate::telemetry::{Recorder, Summary, logging};
+use crate::unix_socket::Listener;
+use crate::worker::Worker;
 
 const SERVICE_STATE_DIR: &str = "/var/lib/hugepaged";
-/// Far more than the work needs, so that calls which hang leave threads for the rest.
+/// Far more threads than the work needs, so that calls which hang leave threads for the rest.
 const MAX_WORKERS: usize = 64;
 /// A command's daemon may share the command's limit on tasks.
 const COMMAND_WORKERS: usize = 4;
-/// Those, the loop, the log, discovery, the monitor, the matcher of rules, and the readers of configs
-/// and command lines.
-pub const COMMAND_THREADS: u64 = COMMAND_WORKERS as u64 + 7;
+/// The workers, the loop, the log, discovery, the monitor, the rule matcher, and the readers of
+/// configs and of command lines.
+const COMMAND_THREADS: u64 = COMMAND_WORKERS as u64 + 7;
 /// How long the daemon of a command that has just ended may take to give up its socket.
 const SOCKET_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -55,7 +53,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     if args.command.is_empty() {
         return serve(args, config, source, None);
     }
-    let launcher = launcher::fork_daemon(args)?;
+    let launcher = launcher::fork_daemon(args, COMMAND_THREADS)?;
     if let Err(error) = serve(args, config, source, Some(&launcher)) {
         launcher.refuse(&error);
     }
@@ -76,13 +74,13 @@ fn serve(
     // Each process takes two descriptors.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
-    // This starts a thread, which must have the signals blocked too.
+    // Logging starts a thread, which must have the signals blocked too.
     let _log = logging::init(log_level(args));
 
     // Without root there is nothing to claim a process for.
     let claims = Claims::open(Path::new(RUNTIME_DIR)).ok();
-    let family = (!args.is_service()).then(|| gather_family(args, launcher, claims.as_ref()));
-    let family = family.transpose()?;
+    let tree = (!args.is_service()).then(|| build_tree(args, launcher, claims.as_ref()));
+    let tree = tree.transpose()?;
     // An inherited PR_SET_THP_DISABLE would fail the probes. A command is another process by now,
     // and keeps its own.
     let _ = prctl::set_thp_disable(false);
@@ -95,9 +93,9 @@ fn serve(
         .build()?;
     // While it has one worker, tokio queues work when the host refuses it another.
     runtime.spawn_blocking(|| ());
-    let start_aside = || Aside::start().context("cannot start a thread");
-    let config_reader = start_aside()?;
-    let matcher = start_aside()?;
+    let start_worker = || Worker::start().context("cannot start a thread");
+    let config_reader = start_worker()?;
+    let matcher = start_worker()?;
     let entered = runtime.enter();
     let signals = Signals::open()?;
     let socket = match &args.socket {
@@ -109,7 +107,7 @@ fn serve(
     }
     let listener = Listener::bind(&socket)
         .with_context(|| format!("cannot listen on {}", socket.display()))?;
-    let roster = Roster::new(MemoryHierarchy::read(Path::new("/"))?);
+    let processes = ProcessTable::new(MemoryHierarchy::read(Path::new("/"))?);
     tracing::info!(
         event = "start",
         "{} backend, {} sampler, control socket {}",
@@ -121,10 +119,10 @@ fn serve(
     let state_dir =
         args.state_dir.clone().or_else(|| args.is_service().then(|| SERVICE_STATE_DIR.into()));
     let pause_file =
-        state_dir.map(|dir| start_aside().map(|it| PauseFile::open(&dir, it))).transpose()?;
+        state_dir.map(|dir| start_worker().map(|it| PauseFile::open(&dir, it))).transpose()?;
     let create =
         |path| create_file(path).with_context(|| format!("cannot record in {}", path.display()));
-    let writer = args.record.as_ref().map(|_| start_aside()).transpose()?;
+    let writer = args.record.as_ref().map(|_| start_worker()).transpose()?;
     let recording = args.record.as_deref().map(create).transpose()?.zip(writer);
     let sink = launcher.map_or(SummarySink::Stderr, |it| SummarySink::for_child_of(it.parent));
 
@@ -135,8 +133,8 @@ fn serve(
         config_reader,
         matcher,
         dry_run: args.dry_run,
-        roster,
-        family,
+        processes,
+        tree,
         claims,
         summary: (!args.is_service() && !args.quiet).then(|| Summary::new(sink)),
         systemd: Systemd { enabled: launcher.is_none() },
@@ -165,19 +163,19 @@ fn log_level(args: &Args) -> Level {
     }
 }
 
-fn gather_family(
+fn build_tree(
     args: &Args,
     launcher: Option<&Launcher>,
     claims: Option<&Claims>,
-) -> anyhow::Result<Family> {
-    let mut family = Family::follow();
+) -> anyhow::Result<ProcessTree> {
+    let mut tree = ProcessTree::follow();
     for &pid in &args.pids {
-        family.add_running(pid, claims)?;
+        tree.add_running(pid, claims)?;
     }
     if let Some(launcher) = launcher {
-        family.add_command(launcher.pid, launcher.program.as_deref(), claims)?;
+        tree.add_command(launcher.pid, launcher.program.as_deref(), claims)?;
     }
-    Ok(family)
+    Ok(tree)
 }
 
 /// A daemon ends just after its command, by when a script may have started the next.
@@ -187,8 +185,8 @@ fn await_predecessor(socket: &Path) {
     }
 }
 
-/// A container that shares the host's processes still has a view of cgroups of its own, in which
-/// theirs have no usable path. Anywhere else this changes nothing. Later threads inherit it.
+/// A container that shares the host's PID namespace still has its own cgroup namespace, in which the
+/// host's cgroups have no usable path. Elsewhere this changes nothing. Later threads inherit it.
 fn enter_cgroup_namespace_of_init() {
     let inode = |path| Path::new(path).metadata().map(|namespace| namespace.ino()).ok();
     let (own, inits) = ("/proc/self/ns/cgroup", "/proc/1/ns/cgroup");
@@ -200,7 +198,7 @@ fn enter_cgroup_namespace_of_init() {
     }
 }
 
-fn record(writer: Aside, file: File, max_bytes: u64) -> Recorder {
+fn record(writer: Worker, file: File, max_bytes: u64) -> Recorder {
     Recorder::start(writer, file, max_bytes, true, |ending| match ending {
         Ok(Ending::DaemonExited) => {}
         Ok(ending) => {
@@ -213,7 +211,7 @@ fn record(writer: Aside, file: File, max_bytes: u64) -> Recorder {
 fn config_source(args: &Args) -> Option<Source> {
     match &args.config {
         Some(file) => Some(Source::file(file)),
-        // Once it has been there, a missing file is an editor at work, not a wish for defaults.
+        // If the file exists now, its absence at a reload means an editor at work, not defaults.
         None if args.is_service() => Some(Source {
             may_be_missing: !Path::new(SERVICE_CONFIG).exists(),
             ..Source::file(SERVICE_CONFIG)

@@ -1,0 +1,161 @@
+//! Reads what rules can match about a process.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
+use std::time::{Duration, Instant};
+
+use hugepaged_api::spell_invalid_bytes;
+use hugepaged_config::{CONTAINER_LOGS, Container, PodNames, ProcessInfo};
+use hugepaged_kernel::Identity;
+use hugepaged_kernel::host::Membership;
+use nix::unistd::{Uid, User};
+use procfs::process::Stat;
+
+use crate::worker::Worker;
+
+const MAX_CMDLINE_BYTES: u64 = 128 << 10;
+const CMDLINE_TIMEOUT: Duration = Duration::from_millis(500);
+const MAX_CACHED_USERS: usize = 4096;
+const POD_NAMES_MIN_AGE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Description {
+    pub info: ProcessInfo,
+    pub membership: Membership,
+    /// The user who may see the process: root if the process is not dumpable, as in procfs.
+    pub owner: u32,
+}
+
+/// Reading a command line takes the process's mmap lock, so one stuck process could stop all
+/// discovery. A worker reads the command line, and a later scan picks up a late result.
+#[derive(Default)]
+pub struct CmdlineRead(Option<Receiver<Vec<u8>>>);
+
+/// The thread for the next read. Reads that hang keep theirs.
+struct CmdlineReader {
+    idle: Option<Worker>,
+    /// Each read under way holds a clone.
+    reads: Arc<()>,
+    max_hung_reads: usize,
+}
+
+impl CmdlineReader {
+    fn take(&mut self) -> Option<Worker> {
+        let may_start = Arc::strong_count(&self.reads) <= self.max_hung_reads;
+        match self.idle.take() {
+            None if may_start => Worker::start().ok(),
+            idle => idle,
+        }
+    }
+}
+
+impl CmdlineRead {
+    fn poll(&mut self, pid: i32, reader: &mut CmdlineReader) -> Option<Vec<u8>> {
+        if let Some(late) = &self.0 {
+            let result = late.try_recv();
+            if result != Err(TryRecvError::Empty) {
+                self.0 = None;
+            }
+            return result.ok();
+        }
+        let thread = reader.take()?;
+        let read = Arc::clone(&reader.reads);
+        let (done, pending) = mpsc::channel();
+        thread.run(move || {
+            let _under_way = read;
+            let mut bytes = Vec::new();
+            let file = File::open(format!("/proc/{pid}/cmdline"));
+            if file.and_then(|file| file.take(MAX_CMDLINE_BYTES).read_to_end(&mut bytes)).is_ok() {
+                let _ = done.send(bytes);
+            }
+        });
+        let result = pending.recv_timeout(CMDLINE_TIMEOUT);
+        if result == Err(RecvTimeoutError::Timeout) {
+            // The stuck read keeps this thread, and the next gets another.
+            self.0 = Some(pending);
+        } else {
+            reader.idle = Some(thread);
+        }
+        result.ok()
+    }
+}
+
+pub fn membership(pid: i32) -> Membership {
+    Membership::parse(&spell_invalid_bytes(
+        &fs::read(format!("/proc/{pid}/cgroup")).unwrap_or_default(),
+    ))
+}
+
+pub struct Describer {
+    cmdline_reader: CmdlineReader,
+    user_names: HashMap<u32, Option<String>>,
+    /// Pod and container names, by container ID.
+    pod_names: HashMap<String, PodNames>,
+    pod_names_read_at: Option<Instant>,
+}
+
+impl Describer {
+    pub fn start(max_hung_reads: usize) -> Self {
+        let idle = Worker::start().ok();
+        Self {
+            cmdline_reader: CmdlineReader { idle, reads: Arc::default(), max_hung_reads },
+            user_names: HashMap::new(),
+            pod_names: HashMap::new(),
+            pod_names_read_at: None,
+        }
+    }
+
+    /// `None` if the process has gone, or does not answer yet.
+    pub fn describe(&mut self, stat: &Stat, cmdline: &mut CmdlineRead) -> Option<Description> {
+        let tid = Identity::thread_of(stat);
+        let path = |file: &str| format!("/proc/{tid}/{file}");
+        let cmdline = spell_invalid_bytes(&cmdline.poll(tid, &mut self.cmdline_reader)?);
+        let comm = fs::read(format!("/proc/{}/comm", stat.pid)).ok()?;
+        let exe = fs::read_link(path("exe")).unwrap_or_default();
+        let exe = exe.as_os_str().as_bytes();
+        let membership = membership(tid);
+        let uid = fs::metadata(path("")).ok()?.uid();
+        Some(Description {
+            info: ProcessInfo {
+                comm: spell_invalid_bytes(comm.strip_suffix(b"\n").unwrap_or(&comm)),
+                // An upgrade replaces the file under a running process.
+                exe: spell_invalid_bytes(exe.strip_suffix(b" (deleted)").unwrap_or(exe)),
+                cmdline: cmdline.trim_end_matches('\0').replace('\0', " "),
+                uid,
+                user: self.user_name(uid),
+                cgroup: membership.path.clone(),
+                pod_names: self.pod_names(&membership.path),
+            },
+            membership,
+            owner: fs::metadata(path("stat")).ok()?.uid(),
+        })
+    }
+
+    fn pod_names(&mut self, cgroup: &str) -> Option<PodNames> {
+        let Container { id: Some(id), pod: Some(_) } = Container::of(cgroup) else { return None };
+        if !self.pod_names.contains_key(id)
+            && self.pod_names_read_at.is_none_or(|at| at.elapsed() >= POD_NAMES_MIN_AGE)
+        {
+            let links = fs::read_dir(CONTAINER_LOGS).into_iter().flatten().flatten();
+            let names = links.filter_map(|link| {
+                PodNames::of_log(link.file_name().to_str()?).map(|(id, names)| (id.into(), names))
+            });
+            self.pod_names = names.collect();
+            self.pod_names_read_at = Some(Instant::now());
+        }
+        self.pod_names.get(id).cloned()
+    }
+
+    fn user_name(&mut self, uid: u32) -> Option<String> {
+        if self.user_names.len() >= MAX_CACHED_USERS {
+            self.user_names.clear();
+        }
+        let look_up = || User::from_uid(Uid::from_raw(uid)).ok().flatten().map(|user| user.name);
+        self.user_names.entry(uid).or_insert_with(look_up).clone()
+    }
+}

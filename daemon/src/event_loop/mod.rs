@@ -1,0 +1,306 @@
+//! The event loop: feeds the engine, and hands the engine's commands to the daemon's parts. The parts
+//! never call the loop: they return events, or post to a mailbox. Nothing here blocks.
+
+mod calls;
+mod processes;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hugepaged_config::{Config, Source};
+use hugepaged_kernel::Backend;
+use hugepaged_kernel::claims::Claims;
+use hugepaged_kernel::host::ThpMode;
+use hugepaged_policy::{Command, Engine, Event, GroupSource, GuestRefusal, Host, Notice};
+use hugepaged_types::{FrameReply, ProcessId, Reply};
+use nix::sys::signal::Signal;
+use tokio::net::UnixStream;
+use tokio::sync::mpsc;
+
+use crate::context::Context;
+use crate::control::{self, Call, Jobs, PauseFile, ReadResult, Reloads};
+use crate::discovery::{Discovery, ProcessTree, Scan};
+use crate::executor::Executor;
+use crate::guest_channel::{Downlink, GuestMessage, Received, Uplink};
+use crate::launch::signals::Signals;
+use crate::launch::systemd::Systemd;
+use crate::mailbox::Mailbox;
+use crate::monitor::{Monitor, Readings};
+use crate::process_table::{Matched, Matcher, ProcessTable};
+use crate::telemetry::{Endpoint, Recorder, Scrape, Summary, Telemetry, health_checks};
+use crate::unix_socket::Listener;
+use crate::worker::Worker;
+
+enum Message {
+    Scanned(Scan),
+    Matched(Matched),
+    Monitored(Readings),
+    Replied((ProcessId, Reply)),
+    FramesReplied(FrameReply),
+    Called(Call),
+    Scraped(Scrape),
+    GuestConnected(UnixStream),
+    GuestSent(Received),
+    JobAbandoned,
+    ConfigRead(ReadResult),
+}
+
+/// What startup has prepared.
+pub struct Parts {
+    pub backend: Arc<Backend>,
+    pub config: Config,
+    pub source: Option<Source>,
+    pub config_reader: Worker,
+    pub matcher: Worker,
+    pub dry_run: bool,
+    pub processes: ProcessTable,
+    /// `None` for the service.
+    pub tree: Option<ProcessTree>,
+    pub claims: Option<Claims>,
+    pub summary: Option<Summary>,
+    pub systemd: Systemd,
+    pub pause_file: Option<PauseFile>,
+    pub recorder: Option<Recorder>,
+}
+
+pub struct Daemon {
+    cx: Context,
+    executor: Executor,
+    discovery: Discovery,
+    matcher: Matcher,
+    monitor: Monitor,
+    jobs: Jobs,
+    reloads: Reloads,
+    pause_file: Option<PauseFile>,
+    telemetry: Telemetry,
+    endpoint: Endpoint,
+    downlink: Downlink,
+    uplink: Uplink,
+    systemd: Systemd,
+    calls: Mailbox<Call>,
+    inbox: mpsc::UnboundedReceiver<Message>,
+    is_done: bool,
+}
+
+impl Daemon {
+    pub fn start(parts: Parts) -> Self {
+        let (queue, inbox) = mpsc::unbounded_channel();
+        let is_service = parts.tree.is_none();
+        let mut daemon = Self {
+            executor: Executor {
+                backend: Arc::clone(&parts.backend),
+                replies: Mailbox::new(&queue, Message::Replied),
+                frame_replies: Mailbox::new(&queue, Message::FramesReplied),
+            },
+            discovery: Discovery::start(
+                parts.tree,
+                parts.claims,
+                Mailbox::new(&queue, Message::Scanned),
+            ),
+            matcher: Matcher::new(parts.matcher, Mailbox::new(&queue, Message::Matched)),
+            monitor: Monitor::start(Mailbox::new(&queue, Message::Monitored)),
+            jobs: Jobs::new(Mailbox::new(&queue, |()| Message::JobAbandoned)),
+            reloads: Reloads::new(
+                parts.source,
+                parts.config_reader,
+                parts.systemd,
+                Mailbox::new(&queue, Message::ConfigRead),
+            ),
+            pause_file: parts.pause_file,
+            telemetry: Telemetry::new(is_service, parts.summary),
+            endpoint: Endpoint::new(Mailbox::new(&queue, Message::Scraped)),
+            downlink: Downlink::new(
+                Mailbox::new(&queue, Message::GuestConnected),
+                Mailbox::new(&queue, Message::GuestSent),
+            ),
+            uplink: Uplink::default(),
+            systemd: parts.systemd,
+            calls: Mailbox::new(&queue, Message::Called),
+            inbox,
+            is_done: false,
+            cx: Context {
+                engine: Engine::new(Default::default()),
+                backend: parts.backend,
+                probed_with: parts.config.mechanisms.clone(),
+                config: Arc::default(),
+                processes: parts.processes,
+                host_thp: ThpMode::read(Path::new("/")).ok(),
+                dry_run: parts.dry_run,
+                started: Instant::now(),
+            },
+        };
+        if let Some(recorder) = parts.recorder {
+            daemon.telemetry.recorders.add(&daemon.cx, recorder);
+        }
+        health_checks::capabilities(&mut daemon.telemetry.health, &daemon.cx, is_service);
+        daemon.apply_config(Arc::new(parts.config), Vec::new());
+        daemon.restore_pause();
+        daemon.update_host(false);
+        daemon
+    }
+
+    pub async fn run(mut self, listener: Listener, signals: Signals) {
+        self.serve(&listener, &signals).await;
+        self.systemd.stopping();
+        // Whoever waits for the summary finds the socket gone and the recording complete.
+        drop(listener);
+        self.telemetry.recorders.finish(self.cx.now()).await;
+        self.telemetry.print_summary(&self.cx);
+    }
+
+    async fn serve(&mut self, listener: &Listener, signals: &Signals) {
+        let watchdog_interval = self.systemd.watchdog_interval();
+        let mut watchdog =
+            tokio::time::interval(watchdog_interval.unwrap_or(Duration::from_secs(3600)));
+        let serving = control::serve(listener, self.calls.clone());
+        tokio::pin!(serving);
+        self.discovery.scan_now();
+        self.systemd.ready();
+        let started = self.cx.started;
+        while !self.is_done {
+            let wake = self.cx.engine.next_wake().and_then(|time| started.checked_add(time.0));
+            tokio::select! {
+                Some(message) = self.inbox.recv() => self.on_message(message),
+                Ok(signal) = signals.next() => self.on_signal(signal),
+                () = tokio::time::sleep_until(wake.unwrap_or(started).into()), if wake.is_some() => self.step(Event::Tick),
+                _ = watchdog.tick(), if watchdog_interval.is_some() => self.systemd.alive(),
+                () = &mut serving => {}
+            }
+        }
+    }
+
+    /// Gives the engine one event, and carries out the commands that it returns.
+    fn step(&mut self, event: Event) {
+        let now = self.cx.now();
+        self.telemetry.recorders.record_event(&self.cx, now, &event);
+        for command in self.cx.engine.step(now, event) {
+            self.telemetry.recorders.record_command(now, &command);
+            match command {
+                Command::Submit(id, request) => {
+                    if let Some(entry) = self.cx.processes.get_mut(id) {
+                        self.executor.submit(id, &mut entry.handle, request);
+                    }
+                }
+                Command::Cancel(id) => {
+                    if let Some(entry) = self.cx.processes.get(id) {
+                        entry.handle.cancel();
+                    }
+                }
+                Command::SubmitFrames(request) => self.executor.submit_frames(request),
+                Command::Emit(notice) => self.on_notice(&notice),
+            }
+        }
+    }
+
+    /// Telemetry sees every notice. A few are also for a client or a guest.
+    fn on_notice(&mut self, notice: &Notice) {
+        self.telemetry.on_notice(&self.cx, notice);
+        let mut has_job_ended = false;
+        match notice {
+            Notice::GuestRefused(id, refusal) => self.count_guest_refusal(*id, *refusal),
+            Notice::VcpusLocated(id, nodes) => self.downlink.answer(*id, nodes),
+            Notice::Job(progress) => has_job_ended = self.jobs.relay_progress(progress),
+            Notice::Compaction(progress) => has_job_ended = self.jobs.relay_compaction(progress),
+            _ => {}
+        }
+        if has_job_ended {
+            self.update_watchers();
+        }
+    }
+
+    fn on_message(&mut self, message: Message) {
+        match message {
+            Message::Scanned(scan) => self.on_scan(scan),
+            Message::Matched(matched) => self.on_matched(matched),
+            Message::Monitored(readings) => self.on_readings(readings),
+            Message::Replied((id, reply)) => self.on_reply(id, reply),
+            Message::FramesReplied(reply) => {
+                self.uplink.on_frame_reply(&reply);
+                health_checks::frames(&mut self.telemetry.health, &reply);
+                self.step(Event::FramesReplied(reply));
+            }
+            Message::Scraped(scrape) => _ = scrape.send(self.render_metrics()),
+            Message::GuestConnected(stream) => {
+                if let Err(refusal) = self.downlink.admit(&self.cx, stream) {
+                    self.telemetry.metrics.count_guest_refusal(refusal);
+                }
+            }
+            Message::GuestSent((id, message)) => match message {
+                Ok(GuestMessage::Tables(blocks)) => self.step(Event::GuestTables(id, blocks)),
+                Ok(GuestMessage::Homes(homes)) => self.step(Event::GuestHomes(id, homes)),
+                Err(refusal) => self.count_guest_refusal(id, refusal),
+            },
+            Message::JobAbandoned => self.step(Event::CancelJob),
+            Message::Called(call) => self.on_call(call),
+            Message::ConfigRead(result) => self.on_config_read(result),
+        }
+    }
+
+    fn on_signal(&mut self, signal: Signal) {
+        match signal {
+            Signal::SIGHUP => self.reloads.request(None),
+            Signal::SIGTERM | Signal::SIGINT | Signal::SIGQUIT => self.is_done = true,
+            _ => {}
+        }
+    }
+
+    /// The monitor's readings also pace the daemon's periodic work.
+    fn on_readings(&mut self, readings: Readings) {
+        // Once a reading rather than once an exit, as this walks the whole table.
+        if self.cx.processes.has_shrunk() {
+            self.update_watchers();
+        }
+        self.cx.host_thp = readings.thp;
+        self.update_host(readings.is_reclaiming_to_swap);
+        self.step(Event::Memory(readings.memory));
+        health_checks::limits(&mut self.telemetry.health, readings.unreadable);
+        health_checks::processes(&mut self.telemetry.health, &self.cx);
+        self.telemetry.update_summary(&self.cx);
+        self.poll_uplink();
+        self.telemetry.log_digest_if_due();
+    }
+
+    fn update_host(&mut self, is_reclaiming_to_swap: bool) {
+        let backend = &self.cx.backend;
+        let clearing_is_harmful = is_reclaiming_to_swap && backend.clearing_deactivates();
+        self.step(Event::Host(Host {
+            can_promote: backend.can_promote(),
+            splitting_frees: backend.splitting_frees(),
+            can_override_thp: backend.can_override_thp(),
+            can_reserve: backend.can_reserve(),
+            can_move: backend.can_move(),
+            can_migrate_tables: backend.can_migrate_tables() && backend.has_several_nodes(),
+            has_gigantic_pages: backend.has_gigantic_pages(),
+            thp_never: self.cx.host_thp == Some(ThpMode::Never),
+            clearing_is_harmful,
+            clearing_deactivates: backend.clearing_deactivates(),
+            has_guest_calls: backend.has_guest_calls(),
+            can_pool_tables: backend.can_pool_tables(),
+            can_zero_free_pages: backend.can_zero_free_pages(),
+            can_replicate: backend.can_replicate(),
+        }));
+        health_checks::host(&mut self.telemetry.health, &self.cx, clearing_is_harmful);
+    }
+
+    fn poll_uplink(&mut self) {
+        let asks_host = self.cx.engine.group_source() == GroupSource::AskHost;
+        if asks_host && let Some(nodes) = self.uplink.receive() {
+            self.step(Event::VcpuNodes(nodes));
+        }
+        let groups = asks_host.then(|| self.cx.engine.vcpu_groups());
+        let port = self.cx.config.hypervisor_port.as_deref();
+        self.uplink.poll(port, groups, &mut self.telemetry.health);
+    }
+
+    fn count_guest_refusal(&mut self, id: ProcessId, refusal: GuestRefusal) {
+        self.telemetry.metrics.count_guest_refusal(refusal);
+        if let Some(entry) = self.cx.processes.get_mut(id) {
+            *entry.guest_refusals.entry(refusal).or_default() += 1;
+        }
+    }
+
+    fn render_metrics(&self) -> String {
+        self.telemetry.render_metrics(&self.cx, self.uplink.blocks())
+    }
+}

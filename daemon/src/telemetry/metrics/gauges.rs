@@ -1,0 +1,265 @@
+//! The metrics that describe the present, gathered afresh for each reader.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use hugepaged_api::Text;
+use hugepaged_config::Word;
+use hugepaged_policy::{Locality, Mode, Pause, ProcessReport, State};
+use hugepaged_types::Bytes;
+use prometheus::{GaugeVec, IntCounterVec, TextEncoder};
+use strum::VariantArray;
+
+use super::counters::{ActionCounts, Metrics};
+use super::declare::metric_set;
+use crate::context::Context;
+use crate::health::{Health, HealthCondition};
+use crate::telemetry::accounting::{account, add_up, local_tables};
+
+/// The largest units and pods have series of their own. The rest share one, with an empty name.
+const MAX_UNITS: usize = 50;
+
+metric_set!(Gauges {
+    info: GaugeVec = "info" ["version", "backend", "sampler", "policy"],
+        "The release, its mechanisms and the policy at work.";
+    processes: GaugeVec = "processes" ["mode"], "Known processes.";
+    conditions: GaugeVec = "trouble" ["kind"], "1 while status shows this problem or warning.";
+    paused: GaugeVec = "paused", "1 while paused.";
+    healthy: GaugeVec = "healthy", "1 while status --check passes.";
+    recovering: GaugeVec = "recovering",
+        "Cgroups, and the host, in which bloat is being recovered.";
+    gigantic: GaugeVec = "gigantic_bytes", "Memory of managed processes on 1 GiB pages.";
+    reserved: GaugeVec = "reserved_bytes", "Memory held for faults.";
+    vcpu_groups: GaugeVec = "vcpu_groups", "Groups of vCPUs that share a node of our host.";
+    table_pool: GaugeVec = "table_pool_bytes", "The pool that page tables come from.";
+    budget: GaugeVec = "budget_bytes" ["rule", "key"],
+        "Limits on huge memory. With no rule, the limit on all.";
+    budget_used: GaugeVec = "budget_used_bytes" ["rule"],
+        "Huge memory of managed processes. With no rule, of all.";
+    rule_processes: GaugeVec = "rule_processes" ["rule"], "Processes that a rule decides.";
+    rate_limits: GaugeVec = "rate_limit_bytes_per_second" ["key"], "The configured rates.";
+    resident: GaugeVec = "resident_bytes" ["rule", "state"],
+        "Resident memory, by the states of explain.";
+    stranded: GaugeVec = "stranded_bytes" ["rule"],
+        "Memory released from huge pages that are not split yet. It is held, and not part of RSS.";
+    added_rss_now: GaugeVec = "added_rss_now_bytes" ["rule"],
+        "Holes that promotions have filled and that are still resident.";
+    fault_size_processes: GaugeVec = "fault_size_processes" ["rule", "size"],
+        "Processes whose faults have been given a page size.";
+    runs: GaugeVec = "runs" ["rule"], "Physically contiguous runs of anonymous memory.";
+    run_bytes: GaugeVec = "run_bytes" ["rule", "longest"],
+        "Memory in each process's longest 32, 128 or all runs.";
+    page_tables: GaugeVec = "page_tables" ["rule", "place"],
+        "Page tables, by whether they lie with most of their children.";
+    replica_processes: GaugeVec = "replica_processes" ["rule", "state"],
+        "Processes that are to have replicas of their page tables, by whether they do or why not.";
+    replica_bytes: GaugeVec = "replica_bytes" ["rule"], "Memory in replicas of page tables.";
+    guests: GaugeVec = "guests" ["rule"], "Processes that run a virtual machine.";
+    guest_table_blocks: GaugeVec = "guest_table_block_bytes" ["rule", "size"],
+        "Where guests keep their page tables, by the size of its pages.";
+    second_level_tables: GaugeVec = "second_level_tables" ["rule", "place"],
+        "Second-level tables, by whether they lie with the vCPUs that walk them.";
+    unit_resident: GaugeVec = "unit_resident_bytes" ["unit"],
+        "Resident memory of the largest units and pods.";
+    unit_huge: GaugeVec = "unit_huge_bytes" ["unit"], "Their memory on huge pages.";
+    unit_hot_base: GaugeVec = "unit_hot_base_bytes" ["unit"],
+        "Their memory that is hot and fit for promotion, and on base pages. An estimate.";
+    actions: IntCounterVec = "actions_total" ["rule", "action", "reason", "outcome"],
+        "Actions on one region, gigabyte or batch each.";
+});
+
+fn add(gauge: &GaugeVec, labels: &[&str], value: u64) {
+    gauge.with_label_values(labels).add(value as f64);
+}
+
+/// A process, by its rule and by its unit or pod.
+struct Row<'a> {
+    rule: &'a str,
+    unit: Option<String>,
+    process: ProcessReport,
+}
+
+/// The counters and the gauges, in the Prometheus text format.
+pub fn render(
+    cx: &Context,
+    metrics: &Metrics,
+    actions: &ActionCounts,
+    health: &Health,
+    table_pool_blocks: u64,
+) -> String {
+    let (gauges, report) = (Gauges::register(), cx.engine.report());
+    let rows = cx.processes.iter().map(|(id, entry)| Row {
+        rule: entry.rule_name(&cx.config).unwrap_or(""),
+        unit: entry.info().workload(),
+        process: account(&report, id, entry),
+    });
+    let rows: Vec<_> = rows.collect();
+    describe_daemon(&gauges, cx, health, table_pool_blocks);
+    describe_budgets(&gauges, cx);
+    describe_rules(&gauges, &rows);
+    describe_units(&gauges, &rows);
+    describe_guests(&gauges, &rows);
+    describe_replicas(&gauges, &rows);
+
+    for (rule, counts) in &actions.0 {
+        for (&[action, reason, outcome], &count) in counts {
+            gauges.actions.with_label_values(&[rule, action, reason, outcome]).inc_by(count);
+        }
+    }
+    let families = [metrics.registry.gather(), gauges.registry.gather()].concat();
+    TextEncoder::new().encode_to_string(&families).expect("gathered families are not empty")
+}
+
+fn describe_daemon(gauges: &Gauges, cx: &Context, health: &Health, table_pool_blocks: u64) {
+    let report = cx.engine.report();
+    let info =
+        [env!("CARGO_PKG_VERSION"), cx.backend.name(), cx.backend.sampler(), report.policy()];
+    add(&gauges.info, &info, 1);
+    for &(word, mode) in Mode::WORDS {
+        add(&gauges.processes, &[word], cx.processes.count(mode));
+    }
+    for &kind in HealthCondition::VARIANTS {
+        add(&gauges.conditions, &[kind.name()], health.has(kind).into());
+    }
+    add(&gauges.paused, &[], (report.pause() != Pause::No).into());
+    add(&gauges.healthy, &[], health.problems().is_empty().into());
+    add(&gauges.recovering, &[], report.recovering().count() as u64);
+    add(&gauges.gigantic, &[], report.gigantic_bytes().0);
+    add(&gauges.reserved, &[], report.reserved().0);
+    add(&gauges.vcpu_groups, &[], cx.engine.vcpu_groups().len() as u64);
+    add(&gauges.table_pool, &[], Bytes::regions(table_pool_blocks).0);
+}
+
+/// A budget or a rate that is unlimited has no series.
+fn describe_budgets(gauges: &Gauges, cx: &Context) {
+    let report = cx.engine.report();
+    let settings = &cx.config.settings;
+    let add_limit = |gauge: &GaugeVec, labels: &[&str], limit: Option<Bytes>| {
+        if let Some(limit) = limit
+            && limit != Bytes::UNLIMITED
+        {
+            add(gauge, labels, limit.0);
+        }
+    };
+    add_limit(&gauges.budget, &["", "max_huge"], Some(settings.promotion.max_huge));
+    add(&gauges.budget_used, &[""], 0);
+    for rule in &cx.config.rules {
+        add_limit(&gauges.budget, &[&rule.name, "max_huge"], rule.max_huge);
+        add_limit(&gauges.budget, &[&rule.name, "min_huge"], rule.min_huge);
+        add(&gauges.budget_used, &[&rule.name], 0);
+        add(&gauges.rule_processes, &[&rule.name], 0);
+    }
+    for (id, entry) in cx.processes.iter() {
+        let rule = entry.rule_name(&cx.config);
+        if let Some(rule) = rule {
+            add(&gauges.rule_processes, &[rule], 1);
+        }
+        if entry.mode() == Mode::Manage {
+            for rule in rule.into_iter().chain([""]) {
+                add(&gauges.budget_used, &[rule], report.huge_bytes(id).0);
+            }
+        }
+    }
+    let rates = &gauges.rate_limits;
+    add_limit(rates, &["promotion.rate"], Some(settings.promotion.bytes_per_second));
+    add_limit(rates, &["promotion.prezero_rate"], Some(settings.promotion.zeroed_per_second));
+    add_limit(rates, &["coalesce.rate"], Some(settings.coalesce.bytes_per_second));
+    add_limit(rates, &["page_tables.rate"], Some(settings.page_tables.bytes_per_second));
+}
+
+fn describe_rules(gauges: &Gauges, rows: &[Row<'_>]) {
+    let mut totals = BTreeMap::<&str, BTreeMap<State, Bytes>>::new();
+    for &Row { rule, ref process, .. } in rows {
+        add_up(totals.entry(rule).or_default(), process);
+        add(&gauges.added_rss_now, &[rule], process.added.0);
+        add(&gauges.stranded, &[rule], process.stranded.0);
+        if let Some(size) = process.fault {
+            add(&gauges.fault_size_processes, &[rule, size.name()], 1);
+        }
+        if let Some(Locality { tables, local, .. }) = process.locality {
+            add(&gauges.page_tables, &[rule, "local"], local);
+            add(&gauges.page_tables, &[rule, "remote"], tables - local);
+        }
+        if let Some(contiguity) = process.contiguity {
+            add(&gauges.runs, &[rule], contiguity.runs);
+            add(&gauges.run_bytes, &[rule, "32"], contiguity.in_longest_32.0);
+            add(&gauges.run_bytes, &[rule, "128"], contiguity.in_longest_128.0);
+            add(&gauges.run_bytes, &[rule, "all"], contiguity.resident.0);
+        }
+    }
+    for (rule, total) in totals {
+        for (state, bytes) in total {
+            add(&gauges.resident, &[rule, state.name()], bytes.0);
+        }
+    }
+}
+
+fn describe_replicas(gauges: &Gauges, rows: &[Row<'_>]) {
+    for Row { rule, process, .. } in rows {
+        if let Some(replicas) = &process.replicas {
+            add(&gauges.replica_processes, &[rule, replicas.state.name()], 1);
+            add(&gauges.replica_bytes, &[rule], replicas.size.0);
+        }
+    }
+}
+
+fn describe_guests(gauges: &Gauges, rows: &[Row<'_>]) {
+    for (rule, guest) in rows.iter().filter_map(|row| Some((row.rule, row.process.guest.as_ref()?)))
+    {
+        add(&gauges.guests, &[rule], 1);
+        add(&gauges.guest_table_blocks, &[rule, "2MiB"], guest.huge_table_blocks.0);
+        let on_base_pages = guest.table_blocks.saturating_sub(guest.huge_table_blocks);
+        add(&gauges.guest_table_blocks, &[rule, "4KiB"], on_base_pages.0);
+        if let Some((local, all)) = guest.census.as_ref().map(local_tables) {
+            add(&gauges.second_level_tables, &[rule, "local"], local);
+            add(&gauges.second_level_tables, &[rule, "remote"], all - local);
+        }
+    }
+}
+
+fn describe_units(gauges: &Gauges, rows: &[Row<'_>]) {
+    let mut units = BTreeMap::<&str, (BTreeMap<State, Bytes>, Bytes)>::new();
+    for Row { unit, process, .. } in rows {
+        let (states, hot) = units.entry(unit.as_deref().unwrap_or("")).or_default();
+        add_up(states, process);
+        *hot += process.estimate.hot;
+    }
+    let mut units: Vec<_> = (units.into_iter())
+        .map(|(unit, (states, hot))| {
+            let huge = states.get(&State::Huge).copied().unwrap_or_default();
+            (unit, [states.values().copied().sum(), huge, hot])
+        })
+        .collect();
+    units.sort_by_key(|(_, [resident, ..])| Reverse(*resident));
+    for (rank, (unit, [resident, huge, hot])) in units.into_iter().enumerate() {
+        let unit = Text::from(if rank < MAX_UNITS { unit } else { "" }).to_string();
+        add(&gauges.unit_resident, &[&unit], resident.0);
+        add(&gauges.unit_huge, &[&unit], huge.0);
+        add(&gauges.unit_hot_base, &[&unit], hot.0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_units_make_few_series_with_the_same_sum() {
+        let row = |number: u64| Row {
+            rule: "",
+            unit: Some(format!("unit-{number}")),
+            process: ProcessReport {
+                bytes_by_state: BTreeMap::from([(State::Huge, Bytes(number))]),
+                ..Default::default()
+            },
+        };
+        let gauges = Gauges::register();
+        describe_units(&gauges, &(1..=1000).map(row).collect::<Vec<_>>());
+        let text = TextEncoder::new().encode_to_string(&gauges.registry.gather()).unwrap();
+        let series = text.lines().filter(|line| line.starts_with("hugepaged_unit_huge_bytes"));
+        let values: Vec<u64> =
+            series.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
+        assert_eq!((values.len(), values.iter().sum()), (MAX_UNITS + 1, 500_500));
+        assert!(text.contains("unit-951") && !text.contains("unit-950"));
+    }
+}
