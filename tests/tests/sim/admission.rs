@@ -12,7 +12,9 @@ use hugepaged_types::{
     Bytes, GuestBlock, GuestCensus, Node, NodeShare, ProcessId, Share, WalkUnit,
 };
 
-const SEEDS: u64 = 300;
+const SEEDS: u64 = 330;
+/// From this seed on, the setting favours 1 GiB pages, which chance alone hardly ever makes.
+const FIRST_GIGANTIC_SEED: u64 = 300;
 const STEPS: usize = 25;
 
 fn one_in(count: u8, random: &mut Rng) -> bool {
@@ -65,9 +67,15 @@ struct Scenario {
 impl Scenario {
     fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
-        let settings = random_settings(&mut random);
+        let mut settings = random_settings(&mut random);
+        let is_gigantic = seed >= FIRST_GIGANTIC_SEED;
+        if is_gigantic {
+            settings.gigantic.enabled = true;
+            settings.promotion.max_huge = Bytes::gib(4);
+            settings.promotion.bytes_per_second = Bytes::mib(256);
+        }
         let mut sim = Sim::new(settings.clone());
-        let has_shim = random.bool();
+        let has_shim = random.bool() || is_gigantic;
         sim.kernel.memory = Memory::new(&[0; 4]);
         sim.kernel.pmu = one_in(3, &mut random).then_some(WalkUnit::Cycles);
         sim.send(Event::Host(Host {
@@ -84,14 +92,15 @@ impl Scenario {
         }));
         let mut scenario = Self { sim, settings, subjects: Vec::new(), is_paused: false, random };
         for _ in 0..scenario.random.u8(1..=3) {
-            scenario.spawn();
+            scenario.spawn(is_gigantic);
         }
         scenario
     }
 
-    fn spawn(&mut self) {
+    fn spawn(&mut self, has_gigabyte: bool) {
         let random = &mut self.random;
-        let mut regions = vec![SimRegion::HOT; if one_in(5, random) { 512 } else { 0 }];
+        let mut regions =
+            vec![SimRegion::HOT; if one_in(5, random) || has_gigabyte { 512 } else { 0 }];
         regions.extend((0..random.u8(1..40)).map(|_| random_region(random)));
         let settings = ProcessSettings {
             mode: if one_in(5, random) { Mode::Observe } else { Mode::Manage },

@@ -358,7 +358,7 @@ mod tests {
 
     use super::*;
     use crate::model::regions::criteria::Allowance;
-use crate::model::regions::links::bucket_of;
+    use crate::model::regions::links::bucket_of;
     use crate::time::Time;
 
     const EVERYWHERE: Span = Span { start: Region::FIRST, end: Region::END };
