@@ -93,11 +93,6 @@ pub(crate) trait ProcessTask {
     fn needs_page_access(&self) -> bool {
         true
     }
-
-    /// Whether the task only runs when another has woken the process.
-    fn is_opportunistic(&self) -> bool {
-        false
-    }
 }
 
 pub(crate) struct HostContext<'a> {

@@ -199,9 +199,6 @@ fn reconsider(id: ProcessId, scheduler: &mut Scheduler) {
     let stops_sampling = cx.host.inactive_reason(cx.process).is_some();
     cancel(&mut cx, |cause| cause.map_or(stops_sampling, |cause| cause != Cause::Operator));
     cx.process.sweep_tables_soon();
-    let is_counting = cx.process.mmu.is_counting;
+
     scheduler.announce(Change::Regions(id));
-    if is_counting {
-        scheduler.dispatch(id);
-    }
 }

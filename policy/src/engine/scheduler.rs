@@ -145,8 +145,11 @@ impl Scheduler {
         let due = if cx.process.requests.in_flight.is_some() {
             None
         } else {
-            let tasks = entry.tasks.by_priority().filter(|(_, task)| !task.is_opportunistic());
-            tasks.filter_map(|(_, task)| due_of(task, cx.process, cx.host)).min()
+            entry
+                .tasks
+                .by_priority()
+                .filter_map(|(_, task)| due_of(task, cx.process, cx.host))
+                .min()
         };
         if let Some(time) = mem::replace(&mut entry.timer, due) {
             self.timers.remove(&(time, id));

@@ -71,10 +71,6 @@ impl ProcessTask for BenefitEstimator {
             self.bloat = None;
         }
     }
-
-    fn is_opportunistic(&self) -> bool {
-        true
-    }
 }
 
 impl BenefitEstimator {

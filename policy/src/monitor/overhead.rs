@@ -109,10 +109,6 @@ impl ProcessTask for CounterRelease {
     fn holds_kernel_state(&self, process: &ProcessState) -> bool {
         process.mmu.is_counting
     }
-
-    fn is_opportunistic(&self) -> bool {
-        true
-    }
 }
 
 impl ProcessTask for OverheadMeter {

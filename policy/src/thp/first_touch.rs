@@ -160,8 +160,4 @@ impl ProcessTask for DensityCheck {
             );
         }
     }
-
-    fn is_opportunistic(&self) -> bool {
-        true
-    }
 }
