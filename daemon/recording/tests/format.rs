@@ -1,14 +1,22 @@
-//! `version-1.rec` holds an entry of every kind. It is never written again: if it stops reading as
-//! below, then so do the recordings that users have.
+//! The fixtures are never written again: if one stops reading as below, then so do the recordings
+//! that users have.
+//!
+//! `version-1.rec` holds the format as first released, without the fields added since.
+//! `version-1-extended.rec` holds the same entries with those fields, and the later variants.
 
+use std::io::Read;
 use std::time::Duration;
 
+use flate2::read::MultiGzDecoder;
 use hugepaged_config::{Facts, PodNames, Scope};
 use hugepaged_policy::{Action, CompactionRequest, Host, JobKind, JobRequest, Pause, Time};
-use hugepaged_recording::{Decision, Ending, Entry, Error, Header, Reader, Sighting};
+use hugepaged_recording::{
+    Decision, Encoder, Ending, Entry, Error, Header, MAX_FILE_BYTES, Reader, Sighting,
+};
 use hugepaged_types::*;
 
-const FILE: &[u8] = include_bytes!("version-1.rec");
+const ORIGINAL: &[u8] = include_bytes!("version-1.rec");
+const EXTENDED: &[u8] = include_bytes!("version-1-extended.rec");
 const ID: ProcessId = ProcessId { generation: 3, pid: 4242 };
 const REGION: Region = Region(77);
 const SPAN: Span = Span { start: Region(70), end: Region(80) };
@@ -189,7 +197,7 @@ fn frames() -> Vec<Entry> {
     requests.map(Entry::AskedFrames).into_iter().chain(replies.map(Entry::FramesReplied)).collect()
 }
 
-fn every_entry() -> Vec<Entry> {
+fn original_entries() -> Vec<Entry> {
     let facts = Facts {
         comm: "java".into(),
         exe: "/usr/bin/java".into(),
@@ -264,13 +272,232 @@ fn header() -> Header {
     }
 }
 
+fn later_requests() -> Vec<Request> {
+    let placements =
+        [TablePlacement::Anywhere, TablePlacement::On(Node(1)), TablePlacement::Replicated];
+    let replicas = [
+        ReplicaRequest::Query,
+        ReplicaRequest::Start {
+            layout: ReplicaLayout::Nodes(NodeSet::from_iter([Node(0), Node(5), Node(63)])),
+            max_tables: 1,
+        },
+        ReplicaRequest::Start {
+            layout: ReplicaLayout::Groups(vec![vec![Cpu(2), Cpu(3)]]),
+            max_tables: 1,
+        },
+        ReplicaRequest::Fill { from: VirtAddr(4096), max_tables: 2 },
+        ReplicaRequest::Stop,
+    ];
+    let mut all = vec![
+        Request::ClearAccessedNoSplit(vec![REGION]),
+        Request::MeasureOverhead { regions: vec![REGION], window: TOOK, no_split: true },
+        Request::StopCounting,
+        Request::CountAllZeroes(vec![REGION]),
+        Request::FindPartial(vec![REGION]),
+        Request::SplitPartial(vec![REGION]),
+        Request::OverrideThp(ThpOverride {
+            pools_tables: true,
+            fault_limit: Some(3),
+            ..ThpOverride::default()
+        }),
+        Request::PoolTables(vec![TableMove {
+            address: VirtAddr(4096),
+            level: Level::Pte,
+            to: Node(1),
+        }]),
+        Request::Trade(vec![Placement { region: REGION, block: Block(7) }]),
+        Request::LocateVcpus,
+        Request::MigrateToNode(vec![(REGION, Node(1))]),
+    ];
+    all.extend(placements.map(|placement| {
+        Request::Guest(GuestRequest { placement: Some(placement), credit: Some(Bytes(2)) })
+    }));
+    all.extend(replicas.map(Request::Replicate));
+    all
+}
+
+fn later_replies() -> Vec<Reply> {
+    let base = RegionSample::private(REGION, 500, Access::NotRead);
+    let samples = [
+        RegionSample { huge: true, ..base },
+        RegionSample { merged: true, ..base },
+        RegionSample { locked: true, ..base },
+        RegionSample { gigantic: true, ..base },
+        RegionSample { lazy_free: 6, ..base },
+    ];
+    let refusals =
+        [Refusal::Excluded(VmaExclusion::NotAdvised), Refusal::LazyFree, Refusal::NodeFull];
+    let replica_refusals = [
+        ReplicaRefusal::WrongNode,
+        ReplicaRefusal::NoMemory,
+        ReplicaRefusal::CgroupFull,
+        ReplicaRefusal::Unsuitable,
+        ReplicaRefusal::Busy,
+        ReplicaRefusal::Unexplained,
+    ];
+    let table = Table {
+        address: VirtAddr(4096),
+        level: Level::Pmd,
+        node: Node(1),
+        count: 2,
+        children: 9,
+        children_here: 4,
+        most: (Node(3), 5),
+        is_pooled: true,
+    };
+    let result = |refusal| ActionResult { region: REGION, outcome: Err(refusal), took: TOOK };
+    let mut all = vec![
+        Reply::Scanned(ScanResult {
+            span: SPAN,
+            regions: Vec::new(),
+            footprint: Footprint { vcpus: 2, is_unadvisable: true, ..Footprint::default() },
+            guest_ram: vec![SPAN],
+        }),
+        Reply::Tables(TableCensus { tables: vec![table], next: None }),
+        Reply::Guest(Some(GuestCensus {
+            placement: TablePlacement::Replicated,
+            shares: vec![NodeShare { node: Node(1), tables: 2, roots: 3, vcpus: 4 }],
+            trades: Trades { done: 5, refused: 6, throttled: 7, malformed: 8 },
+        })),
+        Reply::Vcpus(vec![Some(Node(1)), None]),
+        Reply::MigratedToNode(MigratedToNode { moved: 1, misplaced: 2 }),
+        Reply::FaultsGranted(3),
+        Reply::Partial(vec![PartialPages { region: REGION, stranded: 4, shared: true }]),
+        Reply::PartialSplit(refusals.map(result).into()),
+        Reply::CountingStopped,
+    ];
+    all.extend(samples.map(|sample| Reply::Read(vec![sample])));
+    all.extend(replica_refusals.map(|refusal| {
+        Reply::Replicas(ReplicaCensus {
+            replicas: vec![Replica { tables: 1, faults: 2, flushes: 3, borrowed: 4 }],
+            refusal: Some(refusal),
+            next: Some(VirtAddr(4096)),
+            running_on: vec![Cpu(5)],
+        })
+    }));
+    all
+}
+
+fn later_frames() -> Vec<Entry> {
+    let requests = [
+        FrameRequest::Evacuate(EvacuationStep {
+            source: GigabyteId(1),
+            blocks: 2..3,
+            targets: Vec::new(),
+            max_copied: Bytes(5),
+            drop_cache: false,
+            trade: true,
+        }),
+        FrameRequest::PoolTables(Some((Node(1), 2))),
+        FrameRequest::ZeroFreePages { from: Block(1), blocks: 2 },
+        FrameRequest::PoolGroups(Some(GroupResize {
+            group: Group(1),
+            blocks: 2,
+            writers: vec![Cpu(3)],
+        })),
+        FrameRequest::ListCpus,
+        FrameRequest::TimeTransfers(vec![[Cpu(1), Cpu(2)]]),
+    ];
+    let replies = [
+        FrameReply::TablePool(vec![PooledBlock { block: Block(1), node: Node(2), free_pages: 3 }]),
+        FrameReply::FreePagesZeroed(FreePagesZeroed {
+            next: Some(Block(1)),
+            examined: Bytes(2),
+            cleared: Bytes(3),
+        }),
+        FrameReply::GroupPool(vec![GroupBlock { block: Block(1), group: Group(2), free_pages: 3 }]),
+        FrameReply::Cpus(vec![Cpu(1)]),
+        FrameReply::Transfers(vec![Transfer { between: [Cpu(1), Cpu(2)], time: Some(TOOK) }]),
+    ];
+    requests.map(Entry::AskedFrames).into_iter().chain(replies.map(Entry::FramesReplied)).collect()
+}
+
+fn extended_entries() -> Vec<Entry> {
+    // One flag at a time, so that two flags cannot swap places unnoticed.
+    let host = |flag| Host {
+        can_promote: flag == 0,
+        splitting_frees: flag == 1,
+        can_override_thp: flag == 2,
+        can_reserve: flag == 3,
+        can_move: flag == 4,
+        can_migrate_tables: flag == 5,
+        has_gigantic_pages: flag == 6,
+        thp_never: flag == 7,
+        clearing_is_harmful: flag == 8,
+        has_guest_calls: flag == 9,
+        can_pool_tables: flag == 10,
+        can_zero_free_pages: flag == 11,
+        can_replicate: flag == 12,
+        clearing_deactivates: flag == 13,
+    };
+    let mut all = original_entries();
+    all.extend((0..14).map(host).map(Entry::Host));
+    all.extend([
+        Entry::Memory(vec![MemoryReading {
+            domain: DomainId(1),
+            usage: Usage::Unlimited,
+            stalled: None,
+            is_swapping: true,
+        }]),
+        Entry::GuestTables(ID, vec![GuestBlock(1)]),
+        Entry::GuestHomes(ID, vec![(GuestBlock(1), Node(2))]),
+        Entry::VcpuNodes(vec![None, Some(Node(1))]),
+    ]);
+    all.extend(later_requests().into_iter().map(|request| Entry::Asked(ID, request)));
+    all.extend(later_replies().into_iter().map(|reply| Entry::Replied(ID, reply)));
+    all.extend(later_frames());
+    all
+}
+
+fn write(entries: Vec<Entry>, ending: Ending) -> Vec<u8> {
+    let mut file = Vec::new();
+    let mut encoder = Encoder::new(&mut file, MAX_FILE_BYTES).unwrap();
+    for entry in [Entry::Began(header())].into_iter().chain(entries) {
+        encoder.push(Time(TOOK), &entry).unwrap();
+    }
+    encoder.finish(ending).unwrap();
+    file
+}
+
+/// A file's MessagePack. Its gzip bytes may differ from one flate2 to the next.
+fn uncompressed(file: &[u8]) -> Vec<u8> {
+    let blocks = file.strip_prefix(b"hugepaged recording 1\n").unwrap();
+    let mut bytes = Vec::new();
+    MultiGzDecoder::new(blocks).read_to_end(&mut bytes).unwrap();
+    bytes
+}
+
 #[test]
 fn version_1_opens_whole() {
-    let mut reader = Reader::new(FILE).unwrap();
-    assert_eq!(reader.header, header());
-    let expected: Vec<_> = every_entry().into_iter().map(|entry| (Time(TOOK), entry)).collect();
-    assert_eq!(reader.by_ref().collect::<Vec<_>>(), expected);
-    assert_eq!((reader.ending, reader.damage), (Some(Ending::SizeLimit), None));
+    for (file, entries) in [(ORIGINAL, original_entries()), (EXTENDED, extended_entries())] {
+        let mut reader = Reader::new(file).unwrap();
+        assert_eq!(reader.header, header());
+        let expected: Vec<_> = entries.into_iter().map(|entry| (Time(TOOK), entry)).collect();
+        assert_eq!(reader.by_ref().collect::<Vec<_>>(), expected);
+        assert_eq!((reader.ending, reader.damage), (Some(Ending::SizeLimit), None));
+    }
+}
+
+#[test]
+fn version_1_is_written_byte_for_byte() {
+    let file = write(extended_entries(), Ending::SizeLimit);
+    assert_eq!(uncompressed(&file), uncompressed(EXTENDED));
+}
+
+/// A file has one ending, so the fixtures cannot hold them all.
+#[test]
+fn every_ending_keeps_its_stored_name() {
+    for (ending, stored) in [
+        (Ending::AsAsked, &b"\xa5Ended\xa7AsAsked"[..]),
+        (Ending::SizeLimit, b"\xa5Ended\xa9SizeLimit"),
+        (Ending::DaemonExited, b"\xa5Ended\xacDaemonExited"),
+        (Ending::FellBehind, b"\xa5Ended\xaaFellBehind"),
+    ] {
+        let file = write(Vec::new(), ending);
+        assert!(uncompressed(&file).ends_with(stored), "{ending:?}");
+        let mut reader = Reader::new(&file).unwrap();
+        assert_eq!((reader.next(), reader.ending), (None, Some(ending)));
+    }
 }
 
 #[test]
