@@ -1,15 +1,13 @@
 //! Virtual machines, as their host sees them and from within.
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Block, Bytes, Node};
 
 /// The number of an aligned 2 MiB of a guest's RAM, counted without the holes in its address space.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GuestBlock(pub u32);
 
 /// Where new second-level tables go.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum TablePlacement {
     /// Wherever the vCPU that first needs one runs.
     #[default]
@@ -20,7 +18,7 @@ pub enum TablePlacement {
 }
 
 /// The default changes nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct GuestRequest {
     /// Drops the second-level tables, which the guest then faults in again.
     pub placement: Option<TablePlacement>,
@@ -29,7 +27,7 @@ pub struct GuestRequest {
 }
 
 /// What one node has of a virtual machine.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct NodeShare {
     pub node: Node,
     pub tables: u32,
@@ -39,7 +37,7 @@ pub struct NodeShare {
 }
 
 /// The blocks that a guest has asked to trade, since it started.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Trades {
     pub done: u64,
     pub refused: u64,
@@ -68,7 +66,7 @@ impl Trades {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GuestCensus {
     pub placement: TablePlacement,
     /// Of the nodes that have any of it.
@@ -77,14 +75,14 @@ pub struct GuestCensus {
 }
 
 /// One block of the pool that page tables come from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PooledBlock {
     pub block: Block,
     pub node: Node,
     pub free_pages: u16,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FreePagesZeroed {
     /// `None` after the last block.
     pub next: Option<Block>,

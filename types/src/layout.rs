@@ -1,11 +1,9 @@
 //! Where a process's pages lie, and the moves that change that.
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Block, Frame, Node, Region, Span};
 
 /// Pages that follow each other both in the address space and in physical memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Run {
     /// The number of the first virtual page.
     pub page: u64,
@@ -14,15 +12,16 @@ pub struct Run {
 }
 
 /// Sums up runs in constant space. They must come in address order, and are joined where they meet.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RunLengths {
     /// These two may go on in the neighbouring slices.
-    first: Option<Run>,
-    last: Option<Run>,
-    between: u64,
-    pages: u64,
+    pub first: Option<Run>,
+    pub last: Option<Run>,
+    /// The number of runs between `first` and `last`.
+    pub between: u64,
+    pub pages: u64,
     /// Of those between, longest first.
-    longest: Vec<u64>,
+    pub longest: Vec<u64>,
 }
 
 impl RunLengths {
@@ -30,7 +29,10 @@ impl RunLengths {
 
     pub fn push(&mut self, run: Run) {
         self.pages += run.pages;
-        let Some(first) = &mut self.first else { return self.first = Some(run) };
+        let Some(first) = &mut self.first else {
+            self.first = Some(run);
+            return;
+        };
         let open = self.last.as_mut().unwrap_or(first);
         if (open.page + open.pages, open.frame.0 + open.pages) == (run.page, run.frame.0) {
             open.pages += run.pages;
@@ -49,7 +51,8 @@ impl RunLengths {
             self.last = next.last;
         }
         next.longest.iter().for_each(|&length| self.keep(length));
-        (self.between, self.pages) = (self.between + next.between, pages);
+        self.between += next.between;
+        self.pages = pages;
     }
 
     fn close_last(&mut self) {
@@ -81,7 +84,7 @@ impl RunLengths {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RegionLayout {
     pub region: Region,
     /// The whole regions of its mapping.
@@ -95,7 +98,7 @@ pub struct RegionLayout {
     pub gigantic: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LayoutSlice {
     /// [`Region::END`] after the last slice.
     pub next: Region,
@@ -105,7 +108,7 @@ pub struct LayoutSlice {
 }
 
 /// Put each page of these regions at its own index in a block, whatever is there now.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MoveRequest {
     pub regions: Vec<(Region, Block)>,
     /// Whether a page may also trade places with another of the same process.
@@ -113,7 +116,7 @@ pub struct MoveRequest {
 }
 
 /// In 4 KiB pages.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MoveResult {
     pub region: Region,
     pub moved: u16,

@@ -1,7 +1,7 @@
 //! Plain types that pass between the policies and a backend.
 //!
-//! Recordings store them, fields by position and variants by name. So a new field goes last, with
-//! `#[serde(default)]`, and no variant is renamed.
+//! Recordings store these types through `daemon/recording/src/wire/format.rs`, so a new field or
+//! variant must also be listed there.
 
 mod address;
 mod guest;

@@ -1,18 +1,16 @@
 //! How full the host and its cgroups are.
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Bytes, Share};
 
 /// Something that can run out of memory: the host, or one cgroup.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DomainId(pub u64);
 
 impl DomainId {
     pub const HOST: Self = Self(0);
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Usage {
     /// `used` leaves out the caches that the kernel can reclaim.
     Limited {
@@ -23,13 +21,12 @@ pub enum Usage {
     Unreadable,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryReading {
     pub domain: DomainId,
     pub usage: Usage,
     /// The share of the last ten seconds in which some task waited for memory, where PSI tells.
     pub stalled: Option<Share>,
     /// Of a cgroup: its limit sends pages to swap. Of the host: it or some cgroup does.
-    #[serde(default)]
     pub is_swapping: bool,
 }

@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Measurement {
     /// From the PMU, since the last measurement, scaled for multiplexing.
     Counted { unit: WalkUnit, walks: u64, cycles: u64 },
@@ -13,14 +11,14 @@ pub enum Measurement {
 }
 
 /// What the CPU can count of its page walks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WalkUnit {
     Cycles,
     Walks,
 }
 
 /// A region of base pages, a moment after its accessed bits were cleared.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ProbeSample {
     pub window: Duration,
     pub resident: u16,

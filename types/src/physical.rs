@@ -22,9 +22,7 @@ impl fmt::Display for Node {
 }
 
 /// The number of an aligned 2 MiB of frames.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Block(pub u64);
 
 impl Block {
@@ -38,7 +36,7 @@ impl Block {
 }
 
 /// The number of an aligned gigabyte of physical addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GigabyteId(pub u32);
 
 impl GigabyteId {
@@ -52,7 +50,7 @@ impl GigabyteId {
 }
 
 /// What one gigabyte holds. The rest of it is not memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Gigabyte {
     pub node: Option<Node>,
     pub free: Bytes,
@@ -69,20 +67,20 @@ pub struct Gigabyte {
 }
 
 /// Neighbouring blocks of one node. There may be holes in it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeRange {
     pub node: Node,
     pub blocks: Range<Block>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Census {
     /// All of them, by number.
     pub gigabytes: Vec<Gigabyte>,
     pub zones: Vec<NodeRange>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FrameRequest {
     /// Changes nothing.
     Count,
@@ -94,7 +92,6 @@ pub enum FrameRequest {
     },
     Release(GigabyteId),
     /// Hold this many loose blocks for faults and promotions, and zero up to `zero` more of them.
-    #[serde(rename = "Stock")]
     ReserveBlocks {
         node: Node,
         blocks: u16,
@@ -103,7 +100,6 @@ pub enum FrameRequest {
     /// List the pool of page tables, after moving a node's number of blocks towards this one.
     PoolTables(Option<(Node, u32)>),
     /// Zero up to so many free blocks, and leave them free.
-    #[serde(rename = "Scrub")]
     ZeroFreePages {
         from: Block,
         blocks: u16,
@@ -116,7 +112,7 @@ pub enum FrameRequest {
 }
 
 /// Take these blocks into our reserve, and move what they hold to the first target with room.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EvacuationStep {
     pub source: GigabyteId,
     pub blocks: Range<u16>,
@@ -125,19 +121,16 @@ pub struct EvacuationStep {
     pub max_copied: Bytes,
     pub drop_cache: bool,
     /// Ask our host to move the contents of huge pages.
-    #[serde(default)]
     pub trade: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FrameReply {
     Counted(Census),
     Evacuated(StepResult),
     /// After zeroing, releasing or stocking.
-    #[serde(rename = "Holds")]
     Reserved(ReservedBlocks),
     TablePool(Vec<PooledBlock>),
-    #[serde(rename = "Scrubbed")]
     FreePagesZeroed(FreePagesZeroed),
     Failed(Failure),
     GroupPool(Vec<GroupBlock>),
@@ -147,7 +140,7 @@ pub enum FrameReply {
     Transfers(Vec<Transfer>),
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct StepResult {
     pub copied: Bytes,
     pub dropped: Bytes,
@@ -157,7 +150,7 @@ pub struct StepResult {
 }
 
 /// In blocks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ReservedBlocks {
     pub held: u16,
     pub zeroed: u16,

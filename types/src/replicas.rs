@@ -2,23 +2,21 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Block, Node, NodeSet, VirtAddr};
 
 pub const MAX_GROUPS: usize = 16;
 /// CPUs from this number up are in no group.
 pub const MAX_CPUS: usize = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cpu(pub u16);
 
 /// The vCPUs that share a node of their host. Numbers run from 0, with no gap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Group(pub u8);
 
 /// Where replicas lie, and who walks each.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReplicaLayout {
     /// One on each of these nodes, for its CPUs.
     Nodes(NodeSet),
@@ -44,10 +42,9 @@ impl ReplicaLayout {
 }
 
 /// `max_tables` limits each replica from then on, and frees nothing.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReplicaRequest {
     /// Changes nothing.
-    #[serde(rename = "Look")]
     Query,
     Start {
         layout: ReplicaLayout,
@@ -62,7 +59,7 @@ pub enum ReplicaRequest {
 }
 
 /// The counts other than `tables` are since it was made.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Replica {
     pub tables: u32,
     /// That the process would not have had without it.
@@ -74,7 +71,7 @@ pub struct Replica {
 }
 
 /// What an order left behind.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ReplicaCensus {
     /// Empty if the process has none.
     pub replicas: Vec<Replica>,
@@ -85,7 +82,7 @@ pub struct ReplicaCensus {
     pub running_on: Vec<Cpu>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReplicaRefusal {
     WrongNode,
     NoMemory,
@@ -97,14 +94,14 @@ pub enum ReplicaRefusal {
 }
 
 /// One block that the pool of page tables keeps for a group's replicas.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GroupBlock {
     pub block: Block,
     pub group: Group,
     pub free_pages: u16,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GroupResize {
     pub group: Group,
     pub blocks: u32,
@@ -113,7 +110,7 @@ pub struct GroupResize {
 }
 
 /// How long a cache line takes from one CPU to another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Transfer {
     pub between: [Cpu; 2],
     /// `None` if the two could not be had at the same time.
@@ -121,7 +118,7 @@ pub struct Transfer {
 }
 
 /// Of regions that were to go to other nodes, in pages, as the kernel shows afterwards.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MigratedToNode {
     pub moved: u32,
     pub misplaced: u32,

@@ -18,10 +18,9 @@ pub struct ProcessId {
     pub pid: i32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Request {
     /// Report about `limit` occupied regions, starting at `from`. Changes nothing.
-    #[serde(rename = "Survey")]
     Scan {
         from: Region,
         limit: usize,
@@ -37,7 +36,6 @@ pub enum Request {
         regions: Vec<Region>,
         window: Duration,
         /// As for [`Self::ClearAccessedNoSplit`].
-        #[serde(default)]
         no_split: bool,
     },
     /// Close its PMU counters, until the next measurement.
@@ -54,7 +52,6 @@ pub enum Request {
     /// Split those, which frees the parts that nothing maps.
     SplitPartial(Vec<Region>),
     /// Holds until the next one, or until the backend is dropped.
-    #[serde(rename = "Govern")]
     OverrideThp(ThpOverride),
     /// Move these huge pages into blocks of our reserve.
     Place(Vec<Placement>),
@@ -81,31 +78,29 @@ pub enum Request {
     /// Report the node that each vCPU of its virtual machine ran on last. Changes nothing.
     LocateVcpus,
     /// Move the pages of each region to its node.
-    #[serde(rename = "Rehome")]
     MigrateToNode(Vec<(Region, Node)>),
 }
 
 /// What the kernel may do to a process by itself. The default leaves it to the host's settings.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ThpOverride {
     pub excludes_khugepaged: bool,
     pub fault: Option<FaultSize>,
     /// New page tables come from the pool.
-    #[serde(default)]
     pub pools_tables: bool,
     /// The most regions that `fault` makes huge, counted since there was last no limit.
-    #[serde(default)]
     pub fault_limit: Option<u32>,
 }
 
 /// The page size at first touch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FaultSize {
     Base,
     Huge,
     /// While the reserve has a gigabyte, and huge otherwise.
     Gigantic,
 }
+
 impl FaultSize {
     pub const fn name(self) -> &'static str {
         match self {
@@ -116,7 +111,7 @@ impl FaultSize {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PromotionRequest {
     pub region: Region,
     /// Refuse if the region has more holes than this by now.
@@ -127,7 +122,7 @@ pub struct PromotionRequest {
 }
 
 /// Where to make a huge page.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Destination {
     Anywhere,
     /// A block of our reserve.
@@ -136,15 +131,14 @@ pub enum Destination {
     Preferred(Block),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Placement {
     pub region: Region,
     pub block: Block,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reply {
-    #[serde(rename = "Surveyed")]
     Scanned(ScanResult),
     /// The regions whose bits are now clear.
     Cleared(Vec<Region>),
@@ -166,12 +160,10 @@ pub enum Reply {
     TablesMoved(TablesMoved),
     /// `None` if it has no virtual machine.
     Guest(Option<GuestCensus>),
-    #[serde(rename = "Governed")]
     ThpOverridden,
     Failed(Failure),
     Replicas(ReplicaCensus),
     Vcpus(VcpuNodes),
-    #[serde(rename = "Rehomed")]
     MigratedToNode(MigratedToNode),
     /// ThpOverridden with a limit on faults, of which so many have been granted.
     FaultsGranted(u32),
@@ -183,7 +175,7 @@ pub enum Reply {
 
 /// What is left in a region of huge pages that have lost their huge mapping, as when their owner
 /// has released a part. Each stays allocated and charged whole until it is split.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PartialPages {
     pub region: Region,
     /// Their base pages that no process maps, and that RSS therefore does not show.
@@ -192,7 +184,7 @@ pub struct PartialPages {
     pub shared: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ActionResult {
     pub region: Region,
     /// The pages that a promotion filled or a demotion freed, as the page tables show afterwards.
@@ -208,7 +200,7 @@ impl ActionResult {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ZeroCount {
     pub region: Region,
     /// May be extrapolated from a sample.
@@ -216,7 +208,7 @@ pub struct ZeroCount {
 }
 
 /// Why one item of a batch was not carried out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     AlreadyHuge,
     NotHuge,
@@ -229,7 +221,6 @@ pub enum Refusal {
     /// By `mlock`.
     Locked,
     Unreadable,
-    #[serde(rename = "Barred")]
     Excluded(VmaExclusion),
     ThpDisabled,
     NoHugePageFree,
@@ -278,6 +269,7 @@ impl Refusal {
         Self::LazyFree,
         Self::NodeFull,
     ];
+
     pub const fn name(self) -> &'static str {
         match self {
             Self::AlreadyHuge => "already-huge",
@@ -310,7 +302,7 @@ impl Refusal {
 }
 
 /// Why a whole request was not carried out.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Failure {
     /// The process has exited or called `exec`.
     Gone,

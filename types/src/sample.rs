@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Bytes, Node, NodeSet, PAGES_PER_REGION, Region, Span};
 
 /// What the accessed bits of a region say.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// Pages touched since the bits were cleared. A huge page has one bit: all or none.
     Touched(u16),
@@ -18,7 +16,7 @@ pub enum Access {
 }
 
 /// A property of a mapping that rules out promotion.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum VmaExclusion {
     NoHugePage,
     Stack,
@@ -29,7 +27,7 @@ pub enum VmaExclusion {
 }
 
 /// One region of private anonymous memory. Counts are in 4 KiB pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RegionSample {
     pub region: Region,
     pub huge: bool,
@@ -54,7 +52,6 @@ pub struct RegionSample {
     /// It is part of a 1 GiB page.
     pub gigantic: bool,
     /// Given up with `MADV_FREE`, and not written since.
-    #[serde(default)]
     pub lazy_free: u16,
 }
 
@@ -96,7 +93,7 @@ impl RegionSample {
 }
 
 /// The kernel's totals and flags for a process.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Footprint {
     pub anonymous: Bytes,
     pub file: Bytes,
@@ -111,15 +108,13 @@ pub struct Footprint {
     pub running_on: NodeSet,
     pub memory_allowed: NodeSet,
     /// Of the KVM guest that it runs.
-    #[serde(default)]
     pub vcpus: u16,
     /// Its main thread has exited, and so this kernel takes no advice about its memory.
-    #[serde(default)]
     pub is_unadvisable: bool,
 }
 
 /// One slice of an address space.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ScanResult {
     /// Ends at [`Region::END`] when the slice is the last.
     pub span: Span,
@@ -127,6 +122,5 @@ pub struct ScanResult {
     pub regions: Vec<RegionSample>,
     pub footprint: Footprint,
     /// The mappings that look like a guest's RAM, in the order of the guest's own addresses.
-    #[serde(default)]
     pub guest_ram: Vec<Span>,
 }

@@ -98,9 +98,7 @@ impl fmt::Display for Bytes {
 }
 
 /// A ratio in millionths, so that comparisons and budgets are exact.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Share(pub u32);
 
 impl Share {

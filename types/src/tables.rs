@@ -1,11 +1,9 @@
 //! Page tables, and the NUMA nodes that they lie on.
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Node, Refusal, VirtAddr};
 
 /// Nodes from 63 up count as one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct NodeSet(u64);
 
 impl NodeSet {
@@ -33,7 +31,7 @@ impl FromIterator<Node> for NodeSet {
 }
 
 /// From the leaves up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     /// The spare tables that a PMD table keeps, to split its huge pages with.
     Deposit,
@@ -43,7 +41,7 @@ pub enum Level {
 }
 
 /// A table that can migrate, or the deposits that one PMD table has on one node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Table {
     pub address: VirtAddr,
     pub level: Level,
@@ -54,15 +52,14 @@ pub struct Table {
     pub children_here: u16,
     /// The node with the most of them, and how many that is.
     pub most: (Node, u16),
-    #[serde(default)]
     pub is_pooled: bool,
 }
 
 /// A place in a census. The default is its start.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TableCursor(pub u64);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TableCensus {
     /// Each comes after the tables below it.
     pub tables: Vec<Table>,
@@ -70,14 +67,14 @@ pub struct TableCensus {
     pub next: Option<TableCursor>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TableMove {
     pub address: VirtAddr,
     pub level: Level,
     pub to: Node,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TablesMoved {
     pub tables: u64,
     pub refusals: Vec<Refusal>,

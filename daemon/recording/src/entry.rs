@@ -1,5 +1,4 @@
-//! What a recording holds. Fields are stored by position and variants by name, so a new field goes
-//! last, with `#[serde(default)]`, and no variant is renamed.
+//! What a recording holds. `wire/format.rs` declares how each type is stored.
 
 use hugepaged_config::{Facts, Scope};
 use hugepaged_policy::{
@@ -9,9 +8,8 @@ use hugepaged_types::{
     Bytes, DomainId, FrameReply, FrameRequest, GuestBlock, MemoryReading, Node, PAGES_PER_REGION,
     ProcessId, Region, RegionSample, Reply, Request, Span, VcpuNodes,
 };
-use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Header {
     pub release: String,
     /// In Unix time.
@@ -24,7 +22,7 @@ pub struct Header {
 }
 
 /// A process, with what rules can match rather than the verdict.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sighting {
     pub id: ProcessId,
     pub facts: Facts,
@@ -32,7 +30,7 @@ pub struct Sighting {
     pub cgroups: Vec<DomainId>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Decision {
     pub process: ProcessId,
     pub region: Region,
@@ -57,7 +55,7 @@ impl Decision {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     AsAsked,
     SizeLimit,
@@ -77,7 +75,7 @@ impl Ending {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Entry {
     /// The first of a file.
     Began(Header),
@@ -122,8 +120,8 @@ impl Entry {
             Event::Gone(id) => Self::Gone(id),
             Event::Replied(id, reply) => Self::Replied(id, reply),
             Event::FramesReplied(reply) => Self::FramesReplied(reply),
-            Event::StartJob(order) => Self::StartJob(order),
-            Event::StartCompaction(order) => Self::StartCompaction(order),
+            Event::StartJob(request) => Self::StartJob(request),
+            Event::StartCompaction(request) => Self::StartCompaction(request),
             Event::CancelJob => Self::CancelJob,
             Event::EstimateBenefit(ids) => Self::Appraise(ids),
             Event::GuestTables(id, blocks) => Self::GuestTables(id, blocks),

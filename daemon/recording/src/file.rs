@@ -13,6 +13,7 @@ use flate2::bufread::GzDecoder;
 use flate2::write::GzEncoder;
 use hugepaged_policy::Time;
 
+use crate::wire::Wire;
 use crate::{Ending, Entry, Header};
 
 pub const FORMAT_VERSION: u32 = 1;
@@ -56,6 +57,10 @@ pub struct Encoder<W> {
     ending: Option<Ending>,
 }
 
+fn encode(block: &mut Vec<u8>, time: Time, entry: &Entry) -> io::Result<()> {
+    rmp_serde::encode::write(block, &(time.store(), entry.store())).map_err(io::Error::other)
+}
+
 fn pack(block: &[u8]) -> io::Result<Vec<u8>> {
     let mut packer = GzEncoder::new(Vec::new(), Compression::new(3));
     packer.write_all(block)?;
@@ -96,7 +101,7 @@ impl<W: Write> Encoder<W> {
                     self.block_began = time;
                 }
                 self.latest = time;
-                rmp_serde::encode::write(&mut self.block, &(time, entry)).map_err(io::Error::other)
+                encode(&mut self.block, time, entry)
             }
         }
     }
@@ -115,8 +120,9 @@ impl<W: Write> Encoder<W> {
 
     fn end(&mut self, time: Time, ending: Ending) -> io::Result<()> {
         self.ending = Some(ending);
-        let entry = rmp_serde::to_vec(&(time, Entry::Ended(ending))).map_err(io::Error::other)?;
-        self.output.write_all(&pack(&entry)?)?;
+        let mut block = Vec::new();
+        encode(&mut block, time, &Entry::Ended(ending))?;
+        self.output.write_all(&pack(&block)?)?;
         self.output.flush()
     }
 
@@ -197,9 +203,10 @@ impl<'a> Reader<'a> {
         }
         let (mut unread, mut entries) = (block.as_slice(), Vec::new());
         while !unread.is_empty() {
-            entries.push(rmp_serde::from_read(&mut unread).map_err(|_| {
+            let stored = rmp_serde::from_read(&mut unread).map_err(|_| {
                 format!("the block at byte {offset} holds what this release cannot read")
-            })?);
+            })?;
+            entries.push(<(Time, Entry)>::load(stored));
         }
         Ok(entries)
     }

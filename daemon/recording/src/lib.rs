@@ -5,6 +5,7 @@
 mod entry;
 mod file;
 mod replay;
+mod wire;
 
 pub use entry::{Decision, Ending, Entry, Header, Sighting};
 pub use file::{
