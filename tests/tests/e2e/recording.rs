@@ -80,9 +80,7 @@ fn a_running_daemon_is_recorded_for_root_and_no_file_is_overwritten() {
     let mut client =
         client.args(record.split(' ')).arg("--socket").arg(daemon.socket()).spawn().unwrap();
     assert!(eventually(|| fs::metadata(&path).is_ok_and(|file| file.len() > 0)));
-    subject.fill(0..4, 512);
-    // Sparse and not cold: the model can take a fill that one window saw for lasting heat.
-    subject.fill(4..6, 64);
+    subject.fill(0..6, 512);
     subject.heat(0..4);
     daemon.wait_for_huge(&subject, 4);
     let refusal = |output: Output| String::from_utf8(output.stderr).unwrap();

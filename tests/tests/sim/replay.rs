@@ -83,6 +83,52 @@ fn the_recorded_daemons_own_promotions_are_taken_out() {
     );
 }
 
+/// Process 1 touches `pages` of each region once, `at` seconds in. Process 2 stays hot.
+fn burst(config: &str, at: f64, pages: u16) -> Sim {
+    let mut sim = Sim::recorded(config);
+    let bursty = sim.spawn([SimRegion::COLD.at_rate(1e9); 64]);
+    sim.spawn([SimRegion::HOT; 4]);
+    sim.run(at);
+    sim.change(bursty, 0..64, |region| region.hot_pages = pages);
+    sim.run(1e-6);
+    sim.change(bursty, 0..64, |region| region.hot_pages = 0);
+    sim.run(20.0);
+    sim
+}
+
+#[test]
+fn a_burst_that_one_window_saw_is_not_lasting_heat() {
+    let other = format!("{MANAGE}sampling.window = '700ms'");
+    let mut mispredicted = Vec::new();
+    for at in (0..20).map(|step| 0.1 + 0.7 * f64::from(step)) {
+        for pages in [200, 512] {
+            assert_eq!(burst(&other, at, pages).attempts().len(), 4, "{at} s, {pages} pages");
+            for recorded in ["", MANAGE] {
+                let comparison = compare(&burst(recorded, at, pages), Some(&other));
+                assert!(comparison.guesses.is_some());
+                let predicted = totals(&comparison, Action::Promote);
+                if !matches!(predicted[..], [(2, [_, 4])]) {
+                    mispredicted.push((recorded, at, pages, predicted));
+                }
+            }
+        }
+    }
+    assert_eq!(mispredicted, []);
+}
+
+#[test]
+fn heat_that_a_second_window_confirmed_counts_although_it_ends() {
+    for region in [SimRegion::HOT, SimRegion::new(512, 200), SimRegion::HOT.at_rate(1.0)] {
+        let mut sim = Sim::recorded("");
+        let id = sim.spawn([region; 4]);
+        sim.run(2.5);
+        sim.change(id, 0..4, |region| region.hot_pages = 0);
+        sim.run(60.0);
+        let predicted = totals(&compare(&sim, Some(MANAGE)), Action::Promote);
+        assert_eq!(predicted, [(1, [0, 4])], "{region:?}");
+    }
+}
+
 #[test]
 fn what_was_never_looked_at_is_owned_up_to() {
     let pressed = format!(

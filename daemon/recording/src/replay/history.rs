@@ -49,10 +49,43 @@ pub(super) struct Heat {
     pub after: Duration,
 }
 
+impl Heat {
+    /// The pages touched, extrapolated to `length` if this window was read sooner than that.
+    fn projected(self, length: Duration) -> u128 {
+        let after = self.after.as_micros().max(1);
+        u128::from(self.touched) * length.as_micros().max(after) / after
+    }
+}
+
+impl Timeline<Heat> {
+    /// Lowers each window that is hotter than both the previous and the next to the hotter of those.
+    ///
+    /// The model holds a window's heat until the next window, so a replay could sample a one-off
+    /// burst twice and take it for lasting heat. The last window stays, as nothing contradicts it.
+    fn flatten_bursts(&mut self) {
+        let mut previous = None;
+        for index in 1..self.0.len() {
+            let next = self.0[index].1;
+            let heat = &mut self.0[index - 1].1;
+            let seen = *heat;
+            let hotter = previous
+                .filter(|previous: &Heat| {
+                    previous.projected(seen.after) > next.projected(seen.after)
+                })
+                .unwrap_or(next);
+            if hotter.projected(seen.after) < u128::from(seen.touched) {
+                *heat = hotter;
+            }
+            previous = Some(seen);
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct RegionHistory {
     /// `None` while it is empty.
     pub pages: Timeline<Option<RegionSample>>,
+    /// One value for each window, even if it repeats the last: a repeat shows that heat lasted.
     pub heat: Timeline<Heat>,
     /// Of its huge page.
     pub zeroes: Option<u16>,
@@ -80,13 +113,13 @@ impl RegionHistory {
         let (Access::Touched(touched), Some(cleared_at)) = (sample.access, self.cleared_at) else {
             return;
         };
-        // A huge page's one bit tells less than its base pages did.
-        if sample.huge && touched > 0 && self.heat.last().is_some_and(|heat| heat.touched > 0) {
-            return;
-        }
+        let heat = match self.heat.last() {
+            // A huge page's one accessed bit can only confirm what its base pages showed.
+            Some(&last) if sample.huge && touched > 0 && last.touched > 0 => last,
+            _ => Heat { touched: touched.min(PAGES_PER_REGION), after: time.since(cleared_at) },
+        };
         self.heat.0.pop_if(|(window, _)| *window == cleared_at);
-        let touched = touched.min(PAGES_PER_REGION);
-        self.heat.push(cleared_at, Heat { touched, after: time.since(cleared_at) });
+        self.heat.0.push((cleared_at, heat));
     }
 
     /// An action that undoes an earlier one brings the region back to what it would be.
@@ -104,6 +137,7 @@ pub(super) struct ProcessHistory {
     pub seen_whole_at: Option<Time>,
     /// Not every sampler counts accessed bits outside a window.
     pub guest_ram: Vec<Span>,
+    /// Whether scans report accessed bits. Some samplers read them only for a window.
     pub scans_read_bits: bool,
 }
 
@@ -169,6 +203,9 @@ pub(super) fn gather(
         if let Entry::Replied(id, reply) = entry {
             processes.entry(id).or_default().take(time, reply);
         }
+    }
+    for region in processes.values_mut().flat_map(|process| process.regions.values_mut()) {
+        region.heat.flatten_bursts();
     }
     processes
 }

@@ -115,11 +115,11 @@ impl Model<'_> {
         let history = self.history;
         let mut footprint = *history.footprints.around(now)?;
         let mut known = history.regions.range(from..).map(|(&region, _)| region);
-        let look = |region| {
+        let sample = |region| {
             let read = history.scans_read_bits.then(|| self.read(region, now, guesses));
             read.flatten().or_else(|| self.sample(region, now))
         };
-        let regions: Vec<_> = known.by_ref().filter_map(look).take(limit).collect();
+        let regions: Vec<_> = known.by_ref().filter_map(sample).take(limit).collect();
         // The recorded size is what the recorded daemon left.
         let in_slice: Bytes = regions.iter().map(|sample| Bytes::pages(sample.resident)).sum();
         footprint.anonymous = footprint.anonymous.max(in_slice);
@@ -129,22 +129,22 @@ impl Model<'_> {
 
     fn promote(
         &mut self,
-        order: PromotionRequest,
+        promotion: PromotionRequest,
         now: Time,
         guesses: &mut Guesses,
     ) -> Result<u16, Refusal> {
-        let sample = self.sample(order.region, now).ok_or(Refusal::Unmapped)?;
+        let sample = self.sample(promotion.region, now).ok_or(Refusal::Unmapped)?;
         if sample.huge {
             return Err(Refusal::AlreadyHuge);
-        } else if sample.holes() > order.max_holes {
+        } else if sample.holes() > promotion.max_holes {
             return Err(Refusal::TooSparse);
         }
-        match self.history.regions[&order.region].outcomes.around(now) {
+        match self.history.regions[&promotion.region].outcomes.around(now) {
             Some(&outcome) => outcome?,
-            None => _ = guesses.promotions.insert((self.id, order.region)),
+            None => _ = guesses.promotions.insert((self.id, promotion.region)),
         }
         self.changes
-            .insert(order.region, Change { at: now, huge: true, resident: PAGES_PER_REGION });
+            .insert(promotion.region, Change { at: now, huge: true, resident: PAGES_PER_REGION });
         Ok(sample.holes())
     }
 
@@ -188,10 +188,10 @@ impl Model<'_> {
                     .cloned()
                     .unwrap_or(Measurement::Probed(Vec::new())),
             ),
-            Request::Promote(orders) => Reply::Promoted(
-                orders
+            Request::Promote(promotions) => Reply::Promoted(
+                promotions
                     .into_iter()
-                    .map(|o| result(o.region, self.promote(o, now, guesses)))
+                    .map(|p| result(p.region, self.promote(p, now, guesses)))
                     .collect(),
             ),
             Request::CountZeroes(regions) | Request::CountAllZeroes(regions) => {
@@ -209,7 +209,7 @@ impl Model<'_> {
     }
 }
 
-struct Stage<'a> {
+struct Simulation<'a> {
     player: Player,
     histories: &'a BTreeMap<ProcessId, ProcessHistory>,
     no_history: &'a ProcessHistory,
@@ -220,7 +220,7 @@ struct Stage<'a> {
     guesses: Guesses,
 }
 
-impl Stage<'_> {
+impl Simulation<'_> {
     fn play(&mut self, entry: Entry) -> Result<(), Error> {
         for command in self.player.play(self.now, entry)? {
             match command {
@@ -268,7 +268,7 @@ impl Stage<'_> {
     }
 
     /// The daemon reads only the cgroups of the processes that it manages.
-    fn complete(&mut self, readings: &mut Vec<MemoryReading>) {
+    fn add_unread_cgroups(&mut self, readings: &mut Vec<MemoryReading>) {
         let mut read: BTreeSet<_> = readings.iter().map(|reading| reading.domain).collect();
         for seen in self.player.known.values() {
             let missing = seen.cgroups.iter().filter(|&&domain| read.insert(domain));
@@ -285,7 +285,7 @@ impl Stage<'_> {
 pub(super) fn replay(file: &[u8], config: Option<&Config>) -> Result<(Tallies, Guesses), Error> {
     let histories = history::gather(Reader::new(file)?);
     let reader = Reader::new(file)?;
-    let mut stage = Stage {
+    let mut simulation = Simulation {
         player: Player::new(&reader.header, config),
         histories: &histories,
         no_history: &ProcessHistory::default(),
@@ -297,9 +297,9 @@ pub(super) fn replay(file: &[u8], config: Option<&Config>) -> Result<(Tallies, G
     };
     let (mut ever_read, mut managed) = (BTreeSet::new(), BTreeMap::new());
     for (time, entry) in reader {
-        stage.run_until(time)?;
+        simulation.run_until(time)?;
         if let Entry::Process(seen) | Entry::Renamed(seen) = &entry
-            && stage.player.judge(seen).mode == Mode::Manage
+            && simulation.player.settings_for(seen).mode == Mode::Manage
         {
             managed.insert(seen.id, seen.cgroups.clone());
         }
@@ -326,19 +326,19 @@ pub(super) fn replay(file: &[u8], config: Option<&Config>) -> Result<(Tallies, G
                     clearing_deactivates,
                     ..Host::default()
                 };
-                stage.guesses.lacks_shim |= host != stock;
+                simulation.guesses.lacks_shim |= host != stock;
                 Entry::Host(stock)
             }
             Entry::Memory(mut readings) => {
                 ever_read.extend(readings.iter().map(|reading| reading.domain));
-                stage.complete(&mut readings);
+                simulation.add_unread_cgroups(&mut readings);
                 Entry::Memory(readings)
             }
             other => other,
         };
-        stage.play(entry)?;
+        simulation.play(entry)?;
     }
     managed.retain(|_, cgroups| cgroups.iter().any(|domain| !ever_read.contains(domain)));
-    stage.guesses.unlimited = managed.into_keys().collect();
-    Ok((stage.tallies, stage.guesses))
+    simulation.guesses.unlimited = managed.into_keys().collect();
+    Ok((simulation.tallies, simulation.guesses))
 }

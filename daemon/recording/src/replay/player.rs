@@ -28,7 +28,7 @@ impl Player {
         }
     }
 
-    pub fn judge(&self, seen: &Sighting) -> ProcessSettings {
+    pub fn settings_for(&self, seen: &Sighting) -> ProcessSettings {
         self.config.judge(&seen.facts, seen.scope).settings
     }
 
@@ -46,7 +46,7 @@ impl Player {
                     processes: self
                         .known
                         .values()
-                        .map(|seen| (seen.id, self.judge(seen)))
+                        .map(|seen| (seen.id, self.settings_for(seen)))
                         .collect(),
                 }
             }
@@ -54,13 +54,14 @@ impl Player {
                 if self
                     .known
                     .get(&seen.id)
-                    .is_some_and(|old| self.judge(old) == self.judge(&seen)) =>
+                    .is_some_and(|old| self.settings_for(old) == self.settings_for(&seen)) =>
             {
                 self.known.insert(seen.id, seen);
                 return Ok(Vec::new());
             }
             Entry::Process(seen) | Entry::Renamed(seen) => {
-                let (id, settings, cgroups) = (seen.id, self.judge(&seen), seen.cgroups.clone());
+                let (id, settings, cgroups) =
+                    (seen.id, self.settings_for(&seen), seen.cgroups.clone());
                 self.known.insert(id, seen);
                 Event::Process { id, settings, cgroups }
             }
@@ -72,8 +73,8 @@ impl Player {
             Entry::Gone(id) => Event::Gone(id),
             Entry::Replied(id, reply) => Event::Replied(id, reply),
             Entry::FramesReplied(reply) => Event::FramesReplied(reply),
-            Entry::StartJob(order) => Event::StartJob(order),
-            Entry::StartCompaction(order) => Event::StartCompaction(order),
+            Entry::StartJob(request) => Event::StartJob(request),
+            Entry::StartCompaction(request) => Event::StartCompaction(request),
             Entry::CancelJob => Event::CancelJob,
             Entry::Appraise(ids) => Event::EstimateBenefit(ids),
             Entry::GuestTables(id, blocks) => Event::GuestTables(id, blocks),
