@@ -29,7 +29,7 @@ pub struct Region(pub u64);
 
 impl Region {
     pub const FIRST: Self = Self(0);
-    /// Just past user space, with five-level paging too.
+    /// The first region past user space, with five-level paging too.
     pub const END: Self = Self::containing(VirtAddr(1 << 56));
 
     pub const fn containing(address: VirtAddr) -> Self {
@@ -84,7 +84,7 @@ impl Span {
         Self { end: self.end.min(other.end), ..self }.from(other.start)
     }
 
-    /// The part at or after `from`, if there is one.
+    /// The part of the span at or after `from`, if there is one.
     pub fn from(self, from: Region) -> Option<Self> {
         let start = self.start.max(from);
         (start < self.end).then_some(Self { start, ..self })

@@ -1,4 +1,4 @@
-//! Virtual machines, as their host sees them and from within.
+//! Virtual machines: what the host sees of a guest, and what a daemon in a guest does for its host.
 
 use crate::{Block, Bytes, Node};
 
@@ -6,10 +6,10 @@ use crate::{Block, Bytes, Node};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GuestBlock(pub u32);
 
-/// Where new second-level tables go.
+/// Where KVM allocates new second-level page tables (EPT or NPT).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum TablePlacement {
-    /// Wherever the vCPU that first needs one runs.
+    /// On the node of the vCPU that first needs the table.
     #[default]
     Anywhere,
     On(Node),
@@ -17,26 +17,27 @@ pub enum TablePlacement {
     Replicated,
 }
 
-/// The default changes nothing.
+/// Changes to a virtual machine. The default request changes nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct GuestRequest {
-    /// Drops the second-level tables, which the guest then faults in again.
+    /// Setting a placement drops the second-level tables, which the guest then faults in again.
     pub placement: Option<TablePlacement>,
-    /// How much it may ask to trade until the next order.
+    /// How much memory the guest may ask to trade until the next request.
     pub credit: Option<Bytes>,
 }
 
-/// What one node has of a virtual machine.
+/// The second-level tables and vCPUs that a virtual machine has on one node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct NodeShare {
     pub node: Node,
     pub tables: u32,
     pub roots: u16,
-    /// That ran there last.
+    /// The vCPUs that last ran on this node.
     pub vcpus: u16,
 }
 
-/// The blocks that a guest has asked to trade, since it started.
+/// The blocks that a guest has asked to trade since it started, by outcome. In a trade, the host
+/// exchanges the memory behind two guest blocks, so that the guest need not copy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Trades {
     pub done: u64,
@@ -46,7 +47,7 @@ pub struct Trades {
 }
 
 impl Trades {
-    /// `None` if there were none.
+    /// The trades since `earlier`, or `None` if there were none.
     pub fn since(self, earlier: Self) -> Option<Self> {
         (self != earlier).then_some(Self {
             done: self.done.saturating_sub(earlier.done),
@@ -69,7 +70,7 @@ impl Trades {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GuestCensus {
     pub placement: TablePlacement,
-    /// Of the nodes that have any of it.
+    /// One entry for each node that has a table or a vCPU of the guest.
     pub shares: Vec<NodeShare>,
     pub trades: Trades,
 }
@@ -84,9 +85,9 @@ pub struct PooledBlock {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FreePagesZeroed {
-    /// `None` after the last block.
+    /// The block to resume from, or `None` after the last block.
     pub next: Option<Block>,
-    /// The free memory that was read, and the part of it that was not zero.
+    /// `examined` is the free memory that was read, and `cleared` the part that was not yet zero.
     pub examined: Bytes,
     pub cleared: Bytes,
 }

@@ -11,16 +11,17 @@ pub struct Run {
     pub pages: u64,
 }
 
-/// Sums up runs in constant space. They must come in address order, and are joined where they meet.
+/// Summarises runs in constant space. Runs must come in address order, and adjacent ones are
+/// joined.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RunLengths {
-    /// These two may go on in the neighbouring slices.
+    /// The first and last runs may continue in the neighbouring slices.
     pub first: Option<Run>,
     pub last: Option<Run>,
     /// The number of runs between `first` and `last`.
     pub between: u64,
     pub pages: u64,
-    /// Of those between, longest first.
+    /// The lengths of the longest runs between `first` and `last`, in descending order.
     pub longest: Vec<u64>,
 }
 
@@ -42,7 +43,7 @@ impl RunLengths {
         }
     }
 
-    /// Takes in the next slice.
+    /// Adds the runs of the next slice.
     pub fn append(&mut self, next: &Self) {
         let pages = self.pages + next.pages;
         next.first.into_iter().for_each(|run| self.push(run));
@@ -76,7 +77,7 @@ impl RunLengths {
         self.pages
     }
 
-    /// `count` is at most [`Self::KEPT`].
+    /// The pages in the `count` longest runs. `count` is at most [`Self::KEPT`].
     pub fn pages_in_longest(&self, count: usize) -> u64 {
         let mut all = self.clone();
         self.first.iter().chain(&self.last).for_each(|run| all.keep(run.pages));
@@ -87,43 +88,43 @@ impl RunLengths {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RegionLayout {
     pub region: Region,
-    /// The whole regions of its mapping.
+    /// The whole regions of the region's VMA.
     pub mapping: Span,
-    /// Its pages that nothing else maps.
+    /// The region's pages that nothing else maps.
     pub private: u16,
-    /// The block in which most of those lie at their own index, and how many do.
+    /// The block that holds the most private pages at their own offset, and how many it holds.
     pub home: Option<(Block, u16)>,
-    /// `None` if they are on several nodes, or the kernel does not tell.
+    /// `None` if the pages are on several nodes, or the kernel does not report the node.
     pub node: Option<Node>,
     pub gigantic: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LayoutSlice {
-    /// [`Region::END`] after the last slice.
+    /// The region to resume from, or [`Region::END`] after the last slice.
     pub next: Region,
     pub runs: RunLengths,
-    /// In address order, without stacks and whatever else may not be moved.
+    /// The regions in address order, without stacks and whatever else may not be migrated.
     pub regions: Vec<RegionLayout>,
 }
 
-/// Put each page of these regions at its own index in a block, whatever is there now.
+/// Migrate each page of these regions to its own offset in a block, whatever is there now.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MoveRequest {
     pub regions: Vec<(Region, Block)>,
-    /// Whether a page may also trade places with another of the same process.
+    /// Whether a page may also be exchanged with another page of the same process.
     pub displaces_own: bool,
 }
 
-/// In 4 KiB pages.
+/// What a [`MoveRequest`] did to one region, in 4 KiB pages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MoveResult {
     pub region: Region,
     pub moved: u16,
     pub exchanged: u16,
-    /// Of the exchanged: with a page of the same process.
+    /// The part of `exchanged` that was exchanged with a page of the same process.
     pub displaced: u16,
-    /// Occupants that were moved out of the way.
+    /// Other pages that were migrated out of the target frames.
     pub evicted: u16,
     pub pinned: u16,
     pub unmovable: u16,

@@ -25,8 +25,9 @@ pub enum Usage {
 pub struct MemoryReading {
     pub domain: DomainId,
     pub usage: Usage,
-    /// The share of the last ten seconds in which some task waited for memory, where PSI tells.
+    /// The share of the last ten seconds in which some task waited for memory. `None` without PSI.
     pub stalled: Option<Share>,
-    /// Of a cgroup: its limit sends pages to swap. Of the host: it or some cgroup does.
+    /// For a cgroup, whether its limit sends pages to swap. For the host, whether the host or any
+    /// cgroup is swapping.
     pub is_swapping: bool,
 }

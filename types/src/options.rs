@@ -4,10 +4,10 @@ use crate::WalkEvents;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum SamplerChoice {
-    /// The best that works.
+    /// The best sampler that works on this kernel.
     #[default]
     Auto,
-    /// This and the next ones select the stock backend, also on the patched kernel.
+    /// Every choice but `Auto` selects the stock backend, even on the patched kernel.
     Bpf,
     PageIdle,
     Residency,
@@ -15,7 +15,7 @@ pub enum SamplerChoice {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum CounterChoice {
-    /// By the CPU's model.
+    /// Choose the PMU events by the CPU's model.
     #[default]
     Auto,
     Events(WalkEvents),

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Measurement {
-    /// From the PMU, since the last measurement, scaled for multiplexing.
+    /// PMU counts since the last measurement, scaled for multiplexing.
     Counted { unit: WalkUnit, walks: u64, cycles: u64 },
-    /// From accessed bits. Empty if they tell nothing about this process.
+    /// Samples of accessed bits. Empty if the bits say nothing about this process.
     Probed(Vec<ProbeSample>),
 }
 
@@ -23,7 +23,7 @@ pub struct ProbeSample {
     pub window: Duration,
     pub resident: u16,
     pub touched: u16,
-    /// Neighbouring pages of which exactly one was touched.
+    /// Pairs of adjacent pages of which exactly one was touched.
     pub edges: u16,
 }
 
@@ -45,7 +45,7 @@ impl PerfEvent {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct WalkEvents {
     pub unit: WalkUnit,
-    /// Their counts are added up.
+    /// The counts of these events are added up.
     pub walks: Vec<PerfEvent>,
     pub cycles: PerfEvent,
 }

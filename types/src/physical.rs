@@ -49,24 +49,24 @@ impl GigabyteId {
     }
 }
 
-/// What one gigabyte holds. The rest of it is not memory.
+/// What one gigabyte of physical addresses holds. Whatever is not counted here is not RAM.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Gigabyte {
     pub node: Option<Node>,
     pub free: Bytes,
     pub movable: Bytes,
     pub unmovable: Bytes,
-    /// In some daemon's reserve.
+    /// Memory in the reserve of this daemon or another.
     pub held: Bytes,
-    /// Of the movable: page cache that could be dropped.
+    /// The part of `movable` that is clean page cache, and could be dropped.
     pub clean: Bytes,
-    /// A process maps it as one page.
+    /// A process maps the gigabyte as one 1 GiB page.
     pub is_mapped: bool,
-    /// A bit for each block with an unmovable or absent frame. Only the patched kernel tells.
+    /// A bit for each block with an unmovable or absent frame. Only the patched kernel sets these.
     pub unmovable_blocks: [u64; 8],
 }
 
-/// Neighbouring blocks of one node. There may be holes in it.
+/// Adjacent blocks of one node. The range may have holes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeRange {
     pub node: Node,
@@ -75,52 +75,53 @@ pub struct NodeRange {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Census {
-    /// All of them, by number.
+    /// Every gigabyte, indexed by [`GigabyteId`].
     pub gigabytes: Vec<Gigabyte>,
     pub zones: Vec<NodeRange>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FrameRequest {
-    /// Changes nothing.
+    /// Report what each gigabyte holds. Changes nothing.
     Count,
     Evacuate(EvacuationStep),
-    /// Zero up to so many more of the blocks that we hold there.
+    /// Zero up to `blocks` more of the reserve's blocks in this gigabyte.
     Zero {
         gigabyte: GigabyteId,
         blocks: u16,
     },
     Release(GigabyteId),
-    /// Hold this many loose blocks for faults and promotions, and zero up to `zero` more of them.
+    /// Reserve `blocks` single blocks for faults and promotions, and zero up to `zero` more of
+    /// them.
     ReserveBlocks {
         node: Node,
         blocks: u16,
         zero: u16,
     },
-    /// List the pool of page tables, after moving a node's number of blocks towards this one.
+    /// List the page-table pool, after resizing one node's part towards this many blocks.
     PoolTables(Option<(Node, u32)>),
-    /// Zero up to so many free blocks, and leave them free.
+    /// Zero up to `blocks` free blocks, and leave them free.
     ZeroFreePages {
         from: Block,
         blocks: u16,
     },
-    /// List the blocks that the pool keeps for groups, after moving one's number towards this.
+    /// List the pool's blocks for vCPU groups, after resizing one group's part.
     PoolGroups(Option<GroupResize>),
     ListCpus,
-    /// Time a cache line between each of these pairs.
+    /// Time a cache-line transfer between each pair of CPUs.
     TimeTransfers(Vec<[Cpu; 2]>),
 }
 
-/// Take these blocks into our reserve, and move what they hold to the first target with room.
+/// Take these blocks into the reserve, and migrate their pages to the first target with room.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EvacuationStep {
     pub source: GigabyteId,
     pub blocks: Range<u16>,
     pub targets: Vec<GigabyteId>,
-    /// With none, only the blocks that are free are taken.
+    /// With a limit of zero, only the blocks that are already free are taken.
     pub max_copied: Bytes,
     pub drop_cache: bool,
-    /// Ask our host to move the contents of huge pages.
+    /// In a guest: ask the hypervisor to move the contents of huge pages.
     pub trade: bool,
 }
 
@@ -128,15 +129,15 @@ pub struct EvacuationStep {
 pub enum FrameReply {
     Counted(Census),
     Evacuated(StepResult),
-    /// After zeroing, releasing or stocking.
+    /// The reply to `Zero`, `Release` and `ReserveBlocks`.
     Reserved(ReservedBlocks),
     TablePool(Vec<PooledBlock>),
     FreePagesZeroed(FreePagesZeroed),
     Failed(Failure),
     GroupPool(Vec<GroupBlock>),
-    /// Those that are online, in order.
+    /// The online CPUs, in order.
     Cpus(Vec<Cpu>),
-    /// It may stop before the last pair.
+    /// The backend may stop before the last pair.
     Transfers(Vec<Transfer>),
 }
 
@@ -144,12 +145,12 @@ pub enum FrameReply {
 pub struct StepResult {
     pub copied: Bytes,
     pub dropped: Bytes,
-    /// Of the step's blocks.
+    /// How many of the step's blocks are in the reserve.
     pub held: u16,
     pub obstacle: Option<Refusal>,
 }
 
-/// In blocks.
+/// How many blocks are reserved, and how many of those are zeroed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ReservedBlocks {
     pub held: u16,

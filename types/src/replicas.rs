@@ -15,12 +15,12 @@ pub struct Cpu(pub u16);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Group(pub u8);
 
-/// Where replicas lie, and who walks each.
+/// Where replicas are allocated, and which CPUs walk each.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReplicaLayout {
-    /// One on each of these nodes, for its CPUs.
+    /// One replica on each of these nodes, for that node's CPUs.
     Nodes(NodeSet),
-    /// One for each of these sets of CPUs, in the pool's blocks for that [`Group`].
+    /// One replica for each of these sets of CPUs, in the pool's blocks for that [`Group`].
     Groups(Vec<Vec<Cpu>>),
 }
 
@@ -32,7 +32,7 @@ impl ReplicaLayout {
         }
     }
 
-    /// Whether going from one to the other keeps the replicas, and only gives CPUs another.
+    /// Whether a change between the two layouts keeps the replicas, and only reassigns CPUs.
     pub fn has_same_replicas(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Groups(these), Self::Groups(those)) => these.len() == those.len(),
@@ -44,13 +44,13 @@ impl ReplicaLayout {
 /// `max_tables` limits each replica from then on, and frees nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReplicaRequest {
-    /// Changes nothing.
+    /// Report the replicas. Changes nothing.
     Query,
     Start {
         layout: ReplicaLayout,
         max_tables: u32,
     },
-    /// One step of copying ahead of faults.
+    /// Copy one batch of tables ahead of page faults.
     Fill {
         from: VirtAddr,
         max_tables: u32,
@@ -58,27 +58,28 @@ pub enum ReplicaRequest {
     Stop,
 }
 
-/// The counts other than `tables` are since it was made.
+/// One replica's statistics. All but `tables` count from the replica's creation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Replica {
     pub tables: u32,
-    /// That the process would not have had without it.
+    /// Page faults that the process would not have taken without the replica.
     pub faults: u64,
-    /// Changes of mappings that it followed.
+    /// Changes of mappings that the replica followed.
     pub flushes: u64,
-    /// Entries that point at the process's own tables, since no table could be had.
+    /// Entries that point at the process's own tables, because no table could be allocated.
     pub borrowed: u64,
 }
 
-/// What an order left behind.
+/// A process's replicas after a [`ReplicaRequest`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ReplicaCensus {
-    /// Empty if the process has none.
+    /// Empty if the process has no replicas.
     pub replicas: Vec<Replica>,
     pub refusal: Option<ReplicaRefusal>,
-    /// Where a fill goes on, unless it has finished.
+    /// The address that a `Fill` resumes from, or `None` once it has finished.
     pub next: Option<VirtAddr>,
-    /// Where a sample of its threads ran last. Only after a look or a start, on a host with one node.
+    /// The CPUs on which a sample of the process's threads last ran. Reported only after `Query` or
+    /// `Start`, on a host with one node.
     pub running_on: Vec<Cpu>,
 }
 
@@ -88,7 +89,7 @@ pub enum ReplicaRefusal {
     NoMemory,
     CgroupFull,
     Unsuitable,
-    /// Another daemon owns its replicas.
+    /// Another daemon owns the process's replicas.
     Busy,
     Unexplained,
 }
@@ -105,7 +106,7 @@ pub struct GroupBlock {
 pub struct GroupResize {
     pub group: Group,
     pub blocks: u32,
-    /// One of these is the first to write a new block. With none, any CPU is.
+    /// One of these CPUs first touches each new block. If the list is empty, any CPU may.
     pub writers: Vec<Cpu>,
 }
 
@@ -113,16 +114,16 @@ pub struct GroupResize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Transfer {
     pub between: [Cpu; 2],
-    /// `None` if the two could not be had at the same time.
+    /// `None` if the two CPUs could not be scheduled at the same time.
     pub time: Option<Duration>,
 }
 
-/// Of regions that were to go to other nodes, in pages, as the kernel shows afterwards.
+/// The result of migrating regions to other nodes, in pages, as the kernel reports afterwards.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MigratedToNode {
     pub moved: u32,
     pub misplaced: u32,
 }
 
-/// By the vCPU's number. `None` where it is not known.
+/// The host node of each vCPU, by the vCPU's number. `None` where the node is not known.
 pub type VcpuNodes = Vec<Option<Node>>;

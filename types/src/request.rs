@@ -25,39 +25,40 @@ pub enum Request {
         from: Region,
         limit: usize,
     },
-    /// Regions are in address order. Clearing may split a large folio that base entries map.
+    /// Clear the accessed bits of these regions, which are in address order. Clearing may split a
+    /// PTE-mapped large folio.
     ClearAccessed(Vec<Region>),
-    /// The same, less the regions where it would.
+    /// As [`Self::ClearAccessed`], but skip the regions where clearing would split a folio.
     ClearAccessedNoSplit(Vec<Region>),
-    /// Regions are in address order.
+    /// Read the accessed bits of these regions, which are in address order.
     ReadAccessed(Vec<Region>),
     /// Read the process's PMU counters, or else probe these regions, which are in address order.
     MeasureOverhead {
         regions: Vec<Region>,
         window: Duration,
-        /// As for [`Self::ClearAccessedNoSplit`].
+        /// Skip the regions that [`Self::ClearAccessedNoSplit`] skips.
         no_split: bool,
     },
-    /// Close its PMU counters, until the next measurement.
+    /// Close the process's PMU counters, until the next measurement.
     StopCounting,
     Promote(Vec<PromotionRequest>),
     /// Look for zero-filled base pages in these huge pages. Changes nothing.
     CountZeroes(Vec<Region>),
-    /// The same, never by a sample.
+    /// As [`Self::CountZeroes`], but read every page and never extrapolate from a sample.
     CountAllZeroes(Vec<Region>),
     /// Split these huge pages, and free their zero-filled base pages where the kernel can.
     Demote(Vec<Region>),
-    /// Look in these regions for huge pages that base entries map. Changes nothing.
+    /// Look for PTE-mapped huge pages in these regions. Changes nothing.
     FindPartial(Vec<Region>),
-    /// Split those, which frees the parts that nothing maps.
+    /// Split the PTE-mapped huge pages in these regions, which frees their unmapped parts.
     SplitPartial(Vec<Region>),
-    /// Holds until the next one, or until the backend is dropped.
+    /// The override lasts until the next one, or until the backend is dropped.
     OverrideThp(ThpOverride),
-    /// Move these huge pages into blocks of our reserve.
+    /// Migrate these huge pages into blocks of the reserve.
     Place(Vec<Placement>),
-    /// Map the gigabyte that starts here as one page. Its huge pages must lie in order already.
+    /// Map the gigabyte that starts here as one page. Its huge pages must be contiguous already.
     Attach(Region),
-    /// Map it as 512 huge pages again.
+    /// Map the 1 GiB page that starts here as 512 huge pages again.
     Detach(Region),
     /// Report where about `limit` occupied regions lie, starting at `from`. Changes nothing.
     Locate {
@@ -65,23 +66,23 @@ pub enum Request {
         limit: usize,
     },
     Move(MoveRequest),
-    /// Report one slice of its page tables. Changes nothing.
+    /// Report one slice of the process's page tables. Changes nothing.
     CountTables(TableCursor),
     MigrateTables(Vec<TableMove>),
-    /// As [`Self::MigrateTables`], into the pool.
+    /// As [`Self::MigrateTables`], into the page-table pool.
     PoolTables(Vec<TableMove>),
-    /// As [`Self::Place`], with our host moving the contents where it will.
+    /// As [`Self::Place`], in a guest: the hypervisor moves the contents where it agrees to.
     Trade(Vec<Placement>),
-    /// Look at its virtual machine.
+    /// Report on the process's virtual machine, and apply the request's changes to it.
     Guest(GuestRequest),
     Replicate(ReplicaRequest),
-    /// Report the node that each vCPU of its virtual machine ran on last. Changes nothing.
+    /// Report the node on which each vCPU of the process's guest last ran. Changes nothing.
     LocateVcpus,
-    /// Move the pages of each region to its node.
+    /// Migrate the pages of each region to the node given with it.
     MigrateToNode(Vec<(Region, Node)>),
 }
 
-/// What the kernel may do to a process by itself. The default leaves it to the host's settings.
+/// Overrides the host's THP settings for one process. The default overrides nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ThpOverride {
     pub excludes_khugepaged: bool,
@@ -97,7 +98,7 @@ pub struct ThpOverride {
 pub enum FaultSize {
     Base,
     Huge,
-    /// While the reserve has a gigabyte, and huge otherwise.
+    /// A 1 GiB page while the reserve has one, and a 2 MiB page otherwise.
     Gigantic,
 }
 
@@ -116,18 +117,18 @@ pub struct PromotionRequest {
     pub region: Region,
     /// Refuse if the region has more holes than this by now.
     pub max_holes: u16,
-    /// Whether the kernel may evict other memory for it. A stock kernel always may.
+    /// Whether the kernel may reclaim memory to allocate the huge page. A stock kernel always may.
     pub may_reclaim: bool,
     pub site: Destination,
 }
 
-/// Where to make a huge page.
+/// Where to allocate a huge page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Destination {
     Anywhere,
-    /// A block of our reserve.
+    /// A block of the reserve.
     Held(Block),
-    /// With no copy if its pages lie there already, and anywhere if the block cannot be had.
+    /// This block if it is available, or else any. Pages that are in place already are not copied.
     Preferred(Block),
 }
 
@@ -145,42 +146,42 @@ pub enum Reply {
     /// Leaves out regions that have become empty.
     Read(Vec<RegionSample>),
     Measured(Measurement),
-    /// One for each region, here and in the next three.
+    /// One result for each region, as also in `Zeroes`, `Demoted` and `Placed`.
     Promoted(Vec<ActionResult>),
     Zeroes(Vec<ZeroCount>),
     Demoted(Vec<ActionResult>),
     Placed(Vec<ActionResult>),
     Attached(ActionResult),
     Detached(ActionResult),
-    /// `None` without the right to see frames.
+    /// `None` if the daemon may not read page frame numbers.
     Located(Option<LayoutSlice>),
-    /// It may stop before the last region.
+    /// The backend may stop before the last region.
     Moved(Vec<MoveResult>),
     Tables(TableCensus),
     TablesMoved(TablesMoved),
-    /// `None` if it has no virtual machine.
+    /// `None` if the process runs no virtual machine.
     Guest(Option<GuestCensus>),
     ThpOverridden,
     Failed(Failure),
     Replicas(ReplicaCensus),
     Vcpus(VcpuNodes),
     MigratedToNode(MigratedToNode),
-    /// ThpOverridden with a limit on faults, of which so many have been granted.
+    /// The reply to an override with a `fault_limit`: how many huge faults have been granted.
     FaultsGranted(u32),
-    /// Leaves out the regions that hold none.
+    /// Leaves out the regions with no PTE-mapped huge page.
     Partial(Vec<PartialPages>),
     PartialSplit(Vec<ActionResult>),
     CountingStopped,
 }
 
-/// What is left in a region of huge pages that have lost their huge mapping, as when their owner
-/// has released a part. Each stays allocated and charged whole until it is split.
+/// A region's huge pages that have lost their PMD mapping, as when the process has unmapped a
+/// part. Each huge page stays allocated and charged whole until it is split.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PartialPages {
     pub region: Region,
-    /// Their base pages that no process maps, and that RSS therefore does not show.
+    /// The subpages that no process maps, and that RSS therefore does not show.
     pub stranded: u16,
-    /// Another process maps each of them too, so the kernel will not split them.
+    /// Another process also maps each of the huge pages, so the kernel will not split them.
     pub shared: bool,
 }
 
@@ -188,13 +189,13 @@ pub struct PartialPages {
 pub struct ActionResult {
     pub region: Region,
     /// The pages that a promotion filled or a demotion freed, as the page tables show afterwards.
-    /// Of a move, those that were traded rather than copied.
+    /// For a move, the pages that were traded rather than copied.
     pub outcome: Result<u16, Refusal>,
     pub took: Duration,
 }
 
 impl ActionResult {
-    /// An action takes about 2 ms. One this slow had to reclaim or compact.
+    /// Whether the kernel had to reclaim or compact. An action normally takes about 2 ms.
     pub fn stalled(&self) -> bool {
         self.took >= Duration::from_millis(500)
     }
@@ -203,7 +204,7 @@ impl ActionResult {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ZeroCount {
     pub region: Region,
-    /// May be extrapolated from a sample.
+    /// The zero-filled base pages, which may be extrapolated from a sample.
     pub pages: Result<u16, Refusal>,
 }
 
@@ -216,18 +217,18 @@ pub enum Refusal {
     TooSparse,
     Shared,
     Swapped,
-    /// Pinned or otherwise referenced by the kernel.
+    /// A page is pinned, or otherwise referenced by the kernel.
     Pinned,
-    /// By `mlock`.
+    /// The region is locked by `mlock`.
     Locked,
     Unreadable,
     Excluded(VmaExclusion),
     ThpDisabled,
     NoHugePageFree,
     CgroupFull,
-    /// The huge pages of a gigabyte do not lie in order.
+    /// The huge pages of a gigabyte are not physically contiguous.
     Scattered,
-    /// The kernel has taken the block back from our reserve.
+    /// The kernel has taken the block back from the reserve.
     NotHeld,
     Unmovable,
     /// The process's cpuset or memory policy forbids that node.
@@ -235,9 +236,9 @@ pub enum Refusal {
     Cancelled,
     /// The kernel gave no usable reason, or claimed a success that it does not show.
     Unexplained,
-    /// A huge page would make its lazily freed pages dirty again.
+    /// A huge page would make the region's `MADV_FREE` pages dirty again.
     LazyFree,
-    /// Its NUMA node could give a huge page only by evicting.
+    /// The region's NUMA node could supply a huge page only by reclaim.
     NodeFull,
 }
 

@@ -9,20 +9,20 @@ use crate::{Bytes, Node, NodeSet, PAGES_PER_REGION, Region, Span};
 pub enum Access {
     /// Pages touched since the bits were cleared. A huge page has one bit: all or none.
     Touched(u16),
-    /// Reading them is costly, and was not asked for.
+    /// Reading the bits is costly, and was not requested.
     NotRead,
-    /// They cannot be read or cleared, or would miss accesses, such as a KVM guest's.
+    /// The bits cannot be read or cleared, or would miss accesses, such as a KVM guest's.
     Unknowable,
 }
 
-/// A property of a mapping that rules out promotion.
+/// A property of a VMA that rules out promotion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum VmaExclusion {
     NoHugePage,
     Stack,
     Userfaultfd,
     ReadOnly,
-    /// It lacks `MADV_HUGEPAGE`, under `PR_THP_DISABLE_EXCEPT_ADVISED`.
+    /// The VMA lacks `MADV_HUGEPAGE`, under `PR_THP_DISABLE_EXCEPT_ADVISED`.
     NotAdvised,
 }
 
@@ -31,27 +31,28 @@ pub enum VmaExclusion {
 pub struct RegionSample {
     pub region: Region,
     pub huge: bool,
-    /// Backed by memory of its own: mappings of the zero page are holes, and so are lazily freed
+    /// Pages with a frame of their own. Mappings of the zero page are holes, and so are `MADV_FREE`
     /// base pages.
     pub resident: u16,
-    /// Resident, and mapped elsewhere too.
+    /// Resident pages that are also mapped elsewhere.
     pub shared: u16,
     /// Whether KSM made the shared pages, rather than `fork`.
     pub merged: bool,
     pub swapped: u16,
-    /// By `mlock`.
+    /// The region is locked by `mlock`.
     pub locked: bool,
     pub access: Access,
-    /// Neighbouring pages of which exactly one was touched.
+    /// Pairs of adjacent pages of which exactly one was touched.
     pub edges: u16,
     pub exclusion: Option<VmaExclusion>,
-    /// Of most of its pages. Only the patched kernel tells this and the next two.
+    /// The node of most of the region's pages. Only the patched kernel reports `node`,
+    /// `heads_gigabyte` and `gigantic`.
     pub node: Option<Node>,
-    /// It begins an aligned gigabyte of its mapping that could be one page.
+    /// The region begins an aligned gigabyte of its VMA that could be one page.
     pub heads_gigabyte: bool,
-    /// It is part of a 1 GiB page.
+    /// The region is part of a 1 GiB page.
     pub gigantic: bool,
-    /// Given up with `MADV_FREE`, and not written since.
+    /// Pages freed with `MADV_FREE`, and not written since.
     pub lazy_free: u16,
 }
 
@@ -76,13 +77,13 @@ impl RegionSample {
         }
     }
 
-    /// So many of its resident pages have turned out to be lazily freed.
+    /// The sample with `pages` of its resident pages counted as lazily freed.
     pub const fn with_lazy_free(self, pages: u16) -> Self {
         let resident = if self.huge { self.resident } else { self.resident.saturating_sub(pages) };
         Self { resident, lazy_free: pages, ..self }
     }
 
-    /// What it adds to RSS.
+    /// The pages that the region adds to RSS.
     pub const fn mapped(&self) -> u16 {
         if self.huge { self.resident } else { self.resident.saturating_add(self.lazy_free) }
     }
@@ -99,26 +100,27 @@ pub struct Footprint {
     pub file: Bytes,
     pub shared_memory: Bytes,
     pub hugetlb: Bytes,
-    /// Of all its threads, in user mode.
+    /// The user-mode CPU time of all the process's threads.
     pub cpu_time: Duration,
     pub thp_disabled: bool,
     /// A thread has a real-time policy, or runs on an isolated or `nohz_full` CPU.
     pub real_time: bool,
-    /// Where its threads ran last, and where its cpuset allows memory. Empty on a host with one node.
+    /// The nodes on which the threads last ran, and the nodes on which the cpuset allows memory.
+    /// Both sets are empty on a host with one node.
     pub running_on: NodeSet,
     pub memory_allowed: NodeSet,
-    /// Of the KVM guest that it runs.
+    /// The vCPUs of the KVM guest that the process runs.
     pub vcpus: u16,
-    /// Its main thread has exited, and so this kernel takes no advice about its memory.
+    /// The main thread has exited, so this kernel refuses `process_madvise` on the process.
     pub is_unadvisable: bool,
 }
 
 /// One slice of an address space.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ScanResult {
-    /// Ends at [`Region::END`] when the slice is the last.
+    /// The span of the last slice ends at [`Region::END`].
     pub span: Span,
-    /// In address order. Any other region of the span is empty.
+    /// The occupied regions, in address order. Any other region of the span is empty.
     pub regions: Vec<RegionSample>,
     pub footprint: Footprint,
     /// The mappings that look like a guest's RAM, in the order of the guest's own addresses.

@@ -82,7 +82,7 @@ impl Sum for Bytes {
     }
 }
 
-/// Rounded, for people.
+/// Prints a rounded size in binary units.
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
@@ -122,7 +122,7 @@ impl Share {
         f64::from(self.0) / f64::from(Self::ALL.0)
     }
 
-    /// Rounds down.
+    /// This share of `whole`, rounded down.
     pub fn of(self, whole: Bytes) -> Bytes {
         let part = u128::from(whole.0) * u128::from(self.0) / u128::from(Self::ALL.0);
         u64::try_from(part).map_or(Bytes::UNLIMITED, Bytes)
@@ -135,7 +135,7 @@ impl Share {
     }
 }
 
-/// Exact, as a percentage.
+/// Prints the exact percentage.
 impl fmt::Display for Share {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{}%", f64::from(self.0) / 10_000.0))

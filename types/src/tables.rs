@@ -2,7 +2,7 @@
 
 use crate::{Node, Refusal, VirtAddr};
 
-/// Nodes from 63 up count as one.
+/// A set of NUMA nodes. Nodes from 63 up count as one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct NodeSet(u64);
 
@@ -30,10 +30,10 @@ impl FromIterator<Node> for NodeSet {
     }
 }
 
-/// From the leaves up.
+/// Page-table levels, from the leaves up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
-    /// The spare tables that a PMD table keeps, to split its huge pages with.
+    /// The PTE tables deposited with a PMD table, for splitting its huge pages.
     Deposit,
     Pte,
     Pmd,
@@ -47,23 +47,23 @@ pub struct Table {
     pub level: Level,
     pub node: Node,
     pub count: u16,
-    /// The pages and tables that it points to.
+    /// The pages and tables that this table points to.
     pub children: u16,
     pub children_here: u16,
-    /// The node with the most of them, and how many that is.
+    /// The node with the most children, and how many it has.
     pub most: (Node, u16),
     pub is_pooled: bool,
 }
 
-/// A place in a census. The default is its start.
+/// A position in a walk of the page tables. The default is the start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TableCursor(pub u64);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TableCensus {
-    /// Each comes after the tables below it.
+    /// Each table comes after its children.
     pub tables: Vec<Table>,
-    /// `None` after the last slice.
+    /// The position to resume from, or `None` after the last slice.
     pub next: Option<TableCursor>,
 }
 

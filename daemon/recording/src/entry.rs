@@ -12,16 +12,16 @@ use hugepaged_types::{
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Header {
     pub release: String,
-    /// In Unix time.
+    /// When the recording began, in Unix time.
     pub started_at: u64,
     pub backend: String,
     pub sampler: String,
     pub dry_run: bool,
-    /// Whether it holds all that the engine was ever told.
+    /// Whether the recording holds every event since the daemon started.
     pub is_from_start: bool,
 }
 
-/// A process, with what rules can match rather than the verdict.
+/// A process as rules see it, so that a replay can match it against another config.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sighting {
     pub id: ProcessId,
@@ -35,7 +35,7 @@ pub struct Decision {
     pub process: ProcessId,
     pub region: Region,
     pub action: Action,
-    /// It was carried out, or chosen in a dry run.
+    /// The action was carried out, or chosen in a dry run.
     pub is_done: bool,
 }
 
@@ -60,7 +60,7 @@ pub enum Ending {
     AsAsked,
     SizeLimit,
     DaemonExited,
-    /// The disk, or the client that writes to it, did not keep up.
+    /// The disk, or the client that writes the file, did not keep up.
     FellBehind,
 }
 
@@ -77,14 +77,15 @@ impl Ending {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Entry {
-    /// The first of a file.
+    /// The first entry of a file.
     Began(Header),
     /// The effective config, as TOML.
     Configured(String),
     Process(Sighting),
-    /// Its facts have changed, and the config of the time made nothing of that.
+    /// What rules can match of a process has changed, but its settings under the recorded config
+    /// have not.
     Renamed(Sighting),
-    // These are the engine's events of the same names.
+    // The engine's events.
     Tick,
     Paused(Pause),
     Host(Host),
@@ -100,7 +101,7 @@ pub enum Entry {
     GuestTables(ProcessId, Vec<GuestBlock>),
     GuestHomes(ProcessId, Vec<(GuestBlock, Node)>),
     VcpuNodes(VcpuNodes),
-    // These follow the event that led to them.
+    // The engine's commands, each after the event that led to it.
     Asked(ProcessId, Request),
     AskedFrames(FrameRequest),
     Decided(Decision),
@@ -108,7 +109,7 @@ pub enum Entry {
 }
 
 impl Entry {
-    /// `None` for the events that hold verdicts. Their causes are recorded instead.
+    /// `None` for the events that hold settings. The config and the process are recorded instead.
     pub fn of_event(event: &Event) -> Option<Self> {
         Some(match event.clone() {
             Event::Configured { .. } | Event::Process { .. } => return None,
@@ -143,7 +144,7 @@ impl Entry {
         matches!(self, Self::Asked(..) | Self::AskedFrames(_) | Self::Decided(_))
     }
 
-    /// Whether a backend could have said this. The engine takes that on trust.
+    /// Whether a backend could have sent this entry. The engine does not validate replies.
     pub(crate) fn is_possible(&self) -> bool {
         let fits = |pages: u16| pages <= PAGES_PER_REGION;
         let lie_in = |samples: &[RegionSample], span: Span| {

@@ -24,11 +24,12 @@ pub const MAX_FILE_BYTES: u64 = 1 << 30;
 /// A block is closed at this size or age, which bounds what a crash loses.
 const BLOCK_BYTES: usize = 256 << 10;
 const BLOCK_AGE: Duration = Duration::from_secs(2);
-/// Unpacked. No entry comes near it.
+/// The limit on a decompressed block. No entry comes near it.
 const MAX_BLOCK_BYTES: u64 = 16 << 20;
-/// Kept free for the last block.
+/// Room that is kept for the block with the ending.
 const ENDING_BYTES: u64 = 128;
-/// A running daemon reads memory every few seconds. A replay would have to fill a longer silence.
+/// The longest gap between entries. A running daemon reads memory usage every few seconds, and a
+/// replay has to simulate the whole gap.
 const MAX_SILENCE: Duration = Duration::from_secs(24 * 3600);
 
 /// Reads a limit on a file's size, as a command line gives it.
@@ -38,16 +39,16 @@ pub fn parse_size_limit(text: &str) -> Result<u64, &'static str> {
         .ok_or("expected a size from 64KiB to 1GiB")
 }
 
-/// Overwrites nothing. It will hold command lines, so only the user who asked for it may read it.
+/// Never overwrites a file. A recording holds command lines, so only its requester may read it.
 pub fn create_file(path: &Path) -> io::Result<File> {
     let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
     let [uid, gid] = ["SUDO_UID", "SUDO_GID"].map(|name| std::env::var(name).ok()?.parse().ok());
-    // Some file systems have no owners, and root can still read it.
+    // Some file systems have no owners, and root can still read the file.
     let _ = fchown(&file, uid, gid);
     Ok(file)
 }
 
-/// Writes at most so many bytes.
+/// Writes a recording, up to a limit on its size.
 pub struct Encoder<W> {
     output: W,
     room: u64,
@@ -81,7 +82,7 @@ impl<W: Write> Encoder<W> {
         })
     }
 
-    /// Once there is one, nothing more is written.
+    /// Why the recording has ended, if it has. Nothing is written after that.
     pub fn ending(&self) -> Option<Ending> {
         self.ending
     }
@@ -152,7 +153,7 @@ pub struct Reader<'a> {
     block: vec::IntoIter<(Time, Entry)>,
     pub header: Header,
     pub first: Time,
-    /// These three are final once it has yielded all.
+    /// `latest`, `ending` and `damage` are final once the iterator is exhausted.
     pub latest: Time,
     pub ending: Option<Ending>,
     pub damage: Option<String>,

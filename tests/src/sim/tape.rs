@@ -1,4 +1,4 @@
-//! A simulation as a service with a config, recorded as the daemon would.
+//! Records a simulation as the daemon would record itself, running as a service with a config.
 
 use hugepaged_config::{Config, Facts, Scope};
 use hugepaged_policy::{Command, Event, ProcessSettings, Time};
@@ -10,7 +10,7 @@ pub struct Tape {
     entries: Vec<(Time, Entry)>,
 }
 
-/// Each process is named `pN`, by its number.
+/// Each process is named `pN`, where N is its PID.
 fn sighting(id: ProcessId, cgroups: Vec<DomainId>) -> Sighting {
     let facts = Facts { comm: format!("p{}", id.pid), ..Facts::default() };
     Sighting { id, facts, scope: Scope::Service, cgroups }

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use crate::NOBODY;
 
-/// Without root, and with no daemon to ask.
+/// Runs `hugepagectl replay` without root, and with no daemon to ask.
 fn replay(folder: &Path, file: &[u8], config: Option<&str>) -> (Value, Output) {
     fs::set_permissions(folder, fs::Permissions::from_mode(0o755)).unwrap();
     fs::write(folder.join("copy"), file).unwrap();

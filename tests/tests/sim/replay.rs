@@ -29,7 +29,7 @@ fn compare(sim: &Sim, config: Option<&str>) -> Comparison {
     replay(&sim.tape.as_ref().unwrap().file(), config.as_ref()).unwrap()
 }
 
-/// In regions, for each process: as recorded, and as replayed.
+/// For each PID, the regions acted on in the recording and in the replay.
 fn totals(comparison: &Comparison, action: Action) -> Vec<(i32, [u64; 2])> {
     let regions = |tally: &hugepaged_recording::Tally| tally.bytes(action).whole_regions();
     let all = comparison
@@ -61,7 +61,7 @@ fn a_recording_in_observe_mode_predicts_what_managing_does() {
         [(1, [150, 150]), (3, [8, 8])]
     );
     let predicted = totals(&comparison, Action::Promote);
-    // Observing samples a share at a time, so it has not seen all of the 50 that turned hot.
+    // Observe mode samples a share at a time, so it missed some of the 50 regions that turned hot.
     assert!(matches!(predicted[..], [(1, [0, 125..=150]), (3, [0, 8])]), "{predicted:?}");
     let guesses = comparison.guesses.unwrap();
     assert_eq!(guesses.promotions.len() as u64, predicted[0].1[1] + 8);

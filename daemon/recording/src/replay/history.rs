@@ -31,7 +31,7 @@ impl<T: PartialEq> Timeline<T> {
         self.0.last().map(|(_, value)| value)
     }
 
-    /// The last value by then.
+    /// The last value at or before `time`.
     pub fn at(&self, time: Time) -> Option<&T> {
         self.0[..self.0.partition_point(|(since, _)| *since <= time)].last().map(|(_, value)| value)
     }
@@ -42,7 +42,7 @@ impl<T: PartialEq> Timeline<T> {
     }
 }
 
-/// Pages touched, so long after their accessed bits were cleared.
+/// The pages that one window found touched, and how long after clearing it read their bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Heat {
     pub touched: u16,
@@ -83,17 +83,17 @@ impl Timeline<Heat> {
 
 #[derive(Debug, Default)]
 pub(super) struct RegionHistory {
-    /// `None` while it is empty.
+    /// `None` while the region is empty.
     pub pages: Timeline<Option<RegionSample>>,
     /// One value for each window, even if it repeats the last: a repeat shows that heat lasted.
     pub heat: Timeline<Heat>,
-    /// Of its huge page.
+    /// The zero-filled base pages of the region's huge page.
     pub zeroes: Option<u16>,
-    /// What came of promoting it.
+    /// The outcomes of the recorded promotions.
     pub outcomes: Timeline<Result<(), Refusal>>,
-    /// A recording can start in the middle of a window.
+    /// When the latest window opened. `None` if that was before the recording began.
     cleared_at: Option<Time>,
-    /// Its page size is the recorded daemon's work: huge, or not.
+    /// `Some(true)` if the recorded daemon promoted the region, and `Some(false)` if it split it.
     altered: Option<bool>,
 }
 
@@ -133,9 +133,8 @@ pub(super) struct ProcessHistory {
     pub regions: BTreeMap<Region, RegionHistory>,
     pub footprints: Timeline<Footprint>,
     pub measurements: Timeline<Measurement>,
-    /// When its first scan ended. What that found was there before.
+    /// When the first whole scan ended. What that scan found is taken to have been there before.
     pub seen_whole_at: Option<Time>,
-    /// Not every sampler counts accessed bits outside a window.
     pub guest_ram: Vec<Span>,
     /// Whether scans report accessed bits. Some samplers read them only for a window.
     pub scans_read_bits: bool,

@@ -1,7 +1,7 @@
 //! Runs a recording through the engine again, and compares the decisions.
 //!
 //! As long as the engine asks what the recorded one asked, the recorded replies are its answers, and
-//! the replay is exact. Otherwise it starts over on a model of the processes.
+//! the replay is exact. Otherwise the replay starts over on a model of the processes.
 
 mod history;
 mod model;
@@ -31,7 +31,7 @@ impl Tally {
         Bytes::regions(counts.map(|(_, count)| count).sum::<u64>())
     }
 
-    /// The actions that only one of the two took.
+    /// The number of actions that only one of the two runs took.
     pub fn differences(&self, other: &Self) -> u64 {
         let surplus = |a: &Self, b: &Self| -> u64 {
             a.done
@@ -58,7 +58,7 @@ fn count(tallies: &mut Tallies, decision: Decision) {
 pub struct Comparison {
     pub header: Header,
     pub length: Duration,
-    /// Why it ends, or else what is wrong with the rest of it.
+    /// Why the recording ends, or else what is wrong with the rest of the file.
     pub end: Result<Ending, String>,
     /// Each process that anything was decided about: recorded, then replayed.
     pub processes: Vec<(ProcessId, Facts, [Tally; 2])>,
@@ -66,7 +66,7 @@ pub struct Comparison {
     pub guesses: Option<Guesses>,
 }
 
-/// Without a config, each recorded one holds in its time.
+/// With no `config`, each recorded config applies from the time at which it was loaded.
 pub fn replay(file: &[u8], config: Option<&Config>) -> Result<Comparison, Error> {
     let mut reader = Reader::new(file)?;
     let (mut recorded, mut facts) = (Tallies::new(), BTreeMap::new());

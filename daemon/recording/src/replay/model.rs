@@ -16,7 +16,7 @@ use super::player::Player;
 use super::{Tallies, count};
 use crate::{Decision, Entry, Error, Reader};
 
-/// What a request takes, and each action in it.
+/// The simulated duration of a request, and of each action in it.
 const REQUEST_TIME: Duration = Duration::from_micros(500);
 const ACTION_TIME: Duration = Duration::from_millis(1);
 /// How far away a region may lie, to lend its heat to one that was never sampled.
@@ -24,22 +24,23 @@ const NEIGHBOURS: usize = 64;
 
 type Regions = BTreeSet<(ProcessId, Region)>;
 
-/// What the recording could not tell.
+/// What the model had to assume, because the recording does not show it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Guesses {
-    /// Never tried, and taken to succeed.
+    /// Regions whose promotion was never tried, and is taken to succeed.
     pub promotions: Regions,
-    /// Never searched for zeroes, and taken to hold only those that the replay filled in.
+    /// Huge pages never searched for zeroes, and taken to hold only those that the replay filled
+    /// in.
     pub contents: Regions,
-    /// Never sampled, and taken to be as hot as a neighbour.
+    /// Regions that were never sampled, and are taken to be as hot as a neighbour.
     pub borrowed_heat: Regions,
-    /// Never sampled, like all their neighbours, and so left alone.
+    /// Regions that were never sampled, like all their neighbours, and so are left alone.
     pub unknown_heat: Regions,
-    /// Never scanned, as they were ignored or out of reach.
+    /// Processes that were never scanned, because they were ignored or inaccessible.
     pub unseen: BTreeSet<ProcessId>,
-    /// Their cgroups were not read, and are taken to have no limit.
+    /// Processes whose cgroups were not read, and are taken to have no limit.
     pub unlimited: BTreeSet<ProcessId>,
-    /// The recorded kernel could arrange physical memory or govern faults, and the model cannot.
+    /// The recorded kernel could arrange physical memory or override THP, and the model cannot.
     pub lacks_shim: bool,
 }
 
@@ -59,7 +60,7 @@ struct Model<'a> {
 }
 
 impl Model<'_> {
-    /// As it would be with no daemon.
+    /// The region as it would be with no daemon.
     fn natural(&self, region: Region, now: Time) -> Option<RegionSample> {
         let time = now.max(self.history.seen_whole_at.unwrap_or(now));
         *self.history.regions.get(&region)?.pages.at(time)?
@@ -120,7 +121,7 @@ impl Model<'_> {
             read.flatten().or_else(|| self.sample(region, now))
         };
         let regions: Vec<_> = known.by_ref().filter_map(sample).take(limit).collect();
-        // The recorded size is what the recorded daemon left.
+        // The recorded RSS reflects the recorded daemon's actions, so the replay's may be larger.
         let in_slice: Bytes = regions.iter().map(|sample| Bytes::pages(sample.resident)).sum();
         footprint.anonymous = footprint.anonymous.max(in_slice);
         let span = Span { start: from, end: known.next().unwrap_or(Region::END) };
@@ -267,7 +268,7 @@ impl Simulation<'_> {
         }
     }
 
-    /// The daemon reads only the cgroups of the processes that it manages.
+    /// Adds the missing cgroups as unlimited: the daemon reads only those of managed processes.
     fn add_unread_cgroups(&mut self, readings: &mut Vec<MemoryReading>) {
         let mut read: BTreeSet<_> = readings.iter().map(|reading| reading.domain).collect();
         for seen in self.player.known.values() {

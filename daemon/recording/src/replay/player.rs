@@ -1,4 +1,4 @@
-//! Feeds entries to an engine, and judges their processes as the daemon would.
+//! Feeds entries to an engine, and matches their processes against the rules as the daemon would.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::{Entry, Error, Header, Sighting};
 pub(super) struct Player {
     pub engine: Engine,
     config: Config,
-    /// The config stands in for every recorded one.
+    /// `config` replaces every recorded config.
     is_fixed: bool,
     dry_run: bool,
     pub known: BTreeMap<ProcessId, Sighting>,
