@@ -2,13 +2,9 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
 use crate::Bytes;
 
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct VirtAddr(pub u64);
 
 impl VirtAddr {
@@ -24,18 +20,16 @@ impl fmt::Display for VirtAddr {
 }
 
 /// The number of a physical 4 KiB frame.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Frame(pub u64);
 
 /// The number of an aligned 2 MiB of virtual memory: the unit of every decision.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Region(pub u64);
 
 impl Region {
     pub const FIRST: Self = Self(0);
-    /// Just past user space, with five-level paging too.
+    /// The first region past user space, with five-level paging too.
     pub const END: Self = Self::containing(VirtAddr(1 << 56));
 
     pub const fn containing(address: VirtAddr) -> Self {
@@ -60,7 +54,7 @@ impl Region {
 }
 
 /// The regions from `start` up to, not including, `end`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     pub start: Region,
     pub end: Region,
@@ -90,7 +84,7 @@ impl Span {
         Self { end: self.end.min(other.end), ..self }.from(other.start)
     }
 
-    /// The part at or after `from`, if there is one.
+    /// The part of the span at or after `from`, if there is one.
     pub fn from(self, from: Region) -> Option<Self> {
         let start = self.start.max(from);
         (start < self.end).then_some(Self { start, ..self })

@@ -1,17 +1,15 @@
-//! Virtual machines, as their host sees them and from within.
-
-use serde::{Deserialize, Serialize};
+//! Virtual machines: what the host sees of a guest, and what a daemon in a guest does for its host.
 
 use crate::{Block, Bytes, Node};
 
 /// The number of an aligned 2 MiB of a guest's RAM, counted without the holes in its address space.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GuestBlock(pub u32);
 
-/// Where new second-level tables go.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// Where KVM allocates new second-level page tables (EPT or NPT).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum TablePlacement {
-    /// Wherever the vCPU that first needs one runs.
+    /// On the node of the vCPU that first needs the table.
     #[default]
     Anywhere,
     On(Node),
@@ -19,27 +17,28 @@ pub enum TablePlacement {
     Replicated,
 }
 
-/// The default changes nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// Changes to a virtual machine. The default request changes nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct GuestRequest {
-    /// Drops the second-level tables, which the guest then faults in again.
+    /// Setting a placement drops the second-level tables, which the guest then faults in again.
     pub placement: Option<TablePlacement>,
-    /// How much it may ask to trade until the next order.
+    /// How much memory the guest may ask to trade until the next request.
     pub credit: Option<Bytes>,
 }
 
-/// What one node has of a virtual machine.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// The second-level tables and vCPUs that a virtual machine has on one node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct NodeShare {
     pub node: Node,
     pub tables: u32,
     pub roots: u16,
-    /// That ran there last.
+    /// The vCPUs that last ran on this node.
     pub vcpus: u16,
 }
 
-/// The blocks that a guest has asked to trade, since it started.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// The blocks that a guest has asked to trade since it started, by outcome. In a trade, the host
+/// exchanges the memory behind two guest blocks, so that the guest need not copy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Trades {
     pub done: u64,
     pub refused: u64,
@@ -48,7 +47,7 @@ pub struct Trades {
 }
 
 impl Trades {
-    /// `None` if there were none.
+    /// The trades since `earlier`, or `None` if there were none.
     pub fn since(self, earlier: Self) -> Option<Self> {
         (self != earlier).then_some(Self {
             done: self.done.saturating_sub(earlier.done),
@@ -68,27 +67,27 @@ impl Trades {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GuestCensus {
     pub placement: TablePlacement,
-    /// Of the nodes that have any of it.
+    /// One entry for each node that has a table or a vCPU of the guest.
     pub shares: Vec<NodeShare>,
     pub trades: Trades,
 }
 
 /// One block of the pool that page tables come from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PooledBlock {
     pub block: Block,
     pub node: Node,
     pub free_pages: u16,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FreePagesZeroed {
-    /// `None` after the last block.
+    /// The block to resume from, or `None` after the last block.
     pub next: Option<Block>,
-    /// The free memory that was read, and the part of it that was not zero.
+    /// `examined` is the free memory that was read, and `cleared` the part that was not yet zero.
     pub examined: Bytes,
     pub cleared: Bytes,
 }

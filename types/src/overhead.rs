@@ -2,30 +2,28 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Measurement {
-    /// From the PMU, since the last measurement, scaled for multiplexing.
+    /// PMU counts since the last measurement, scaled for multiplexing.
     Counted { unit: WalkUnit, walks: u64, cycles: u64 },
-    /// From accessed bits. Empty if they tell nothing about this process.
+    /// Samples of accessed bits. Empty if the bits say nothing about this process.
     Probed(Vec<ProbeSample>),
 }
 
 /// What the CPU can count of its page walks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WalkUnit {
     Cycles,
     Walks,
 }
 
 /// A region of base pages, a moment after its accessed bits were cleared.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ProbeSample {
     pub window: Duration,
     pub resident: u16,
     pub touched: u16,
-    /// Neighbouring pages of which exactly one was touched.
+    /// Pairs of adjacent pages of which exactly one was touched.
     pub edges: u16,
 }
 
@@ -47,7 +45,7 @@ impl PerfEvent {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct WalkEvents {
     pub unit: WalkUnit,
-    /// Their counts are added up.
+    /// The counts of these events are added up.
     pub walks: Vec<PerfEvent>,
     pub cycles: PerfEvent,
 }

@@ -1,11 +1,9 @@
 //! Page tables, and the NUMA nodes that they lie on.
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Node, Refusal, VirtAddr};
 
-/// Nodes from 63 up count as one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// A set of NUMA nodes. Nodes from 63 up count as one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct NodeSet(u64);
 
 impl NodeSet {
@@ -32,10 +30,10 @@ impl FromIterator<Node> for NodeSet {
     }
 }
 
-/// From the leaves up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// Page-table levels, from the leaves up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
-    /// The spare tables that a PMD table keeps, to split its huge pages with.
+    /// The PTE tables deposited with a PMD table, for splitting its huge pages.
     Deposit,
     Pte,
     Pmd,
@@ -43,41 +41,40 @@ pub enum Level {
 }
 
 /// A table that can migrate, or the deposits that one PMD table has on one node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Table {
     pub address: VirtAddr,
     pub level: Level,
     pub node: Node,
     pub count: u16,
-    /// The pages and tables that it points to.
+    /// The pages and tables that this table points to.
     pub children: u16,
     pub children_here: u16,
-    /// The node with the most of them, and how many that is.
+    /// The node with the most children, and how many it has.
     pub most: (Node, u16),
-    #[serde(default)]
     pub is_pooled: bool,
 }
 
-/// A place in a census. The default is its start.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// A position in a walk of the page tables. The default is the start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TableCursor(pub u64);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TableCensus {
-    /// Each comes after the tables below it.
+    /// Each table comes after its children.
     pub tables: Vec<Table>,
-    /// `None` after the last slice.
+    /// The position to resume from, or `None` after the last slice.
     pub next: Option<TableCursor>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TableMove {
     pub address: VirtAddr,
     pub level: Level,
     pub to: Node,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TablesMoved {
     pub tables: u64,
     pub refusals: Vec<Refusal>,

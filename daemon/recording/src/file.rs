@@ -13,6 +13,7 @@ use flate2::bufread::GzDecoder;
 use flate2::write::GzEncoder;
 use hugepaged_policy::Time;
 
+use crate::wire::Wire;
 use crate::{Ending, Entry, Header};
 
 pub const FORMAT_VERSION: u32 = 1;
@@ -23,11 +24,12 @@ pub const MAX_FILE_BYTES: u64 = 1 << 30;
 /// A block is closed at this size or age, which bounds what a crash loses.
 const BLOCK_BYTES: usize = 256 << 10;
 const BLOCK_AGE: Duration = Duration::from_secs(2);
-/// Unpacked. No entry comes near it.
+/// The limit on a decompressed block. No entry comes near it.
 const MAX_BLOCK_BYTES: u64 = 16 << 20;
-/// Kept free for the last block.
+/// Room that is kept for the block with the ending.
 const ENDING_BYTES: u64 = 128;
-/// A running daemon reads memory every few seconds. A replay would have to fill a longer silence.
+/// The longest gap between entries. A running daemon reads memory usage every few seconds, and a
+/// replay has to simulate the whole gap.
 const MAX_SILENCE: Duration = Duration::from_secs(24 * 3600);
 
 /// Reads a limit on a file's size, as a command line gives it.
@@ -37,16 +39,16 @@ pub fn parse_size_limit(text: &str) -> Result<u64, &'static str> {
         .ok_or("expected a size from 64KiB to 1GiB")
 }
 
-/// Overwrites nothing. It will hold command lines, so only the user who asked for it may read it.
+/// Never overwrites a file. A recording holds command lines, so only its requester may read it.
 pub fn create_file(path: &Path) -> io::Result<File> {
     let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
     let [uid, gid] = ["SUDO_UID", "SUDO_GID"].map(|name| std::env::var(name).ok()?.parse().ok());
-    // Some file systems have no owners, and root can still read it.
+    // Some file systems have no owners, and root can still read the file.
     let _ = fchown(&file, uid, gid);
     Ok(file)
 }
 
-/// Writes at most so many bytes.
+/// Writes a recording, up to a limit on its size.
 pub struct Encoder<W> {
     output: W,
     room: u64,
@@ -54,6 +56,10 @@ pub struct Encoder<W> {
     block_began: Time,
     latest: Time,
     ending: Option<Ending>,
+}
+
+fn encode(block: &mut Vec<u8>, time: Time, entry: &Entry) -> io::Result<()> {
+    rmp_serde::encode::write(block, &(time.store(), entry.store())).map_err(io::Error::other)
 }
 
 fn pack(block: &[u8]) -> io::Result<Vec<u8>> {
@@ -76,7 +82,7 @@ impl<W: Write> Encoder<W> {
         })
     }
 
-    /// Once there is one, nothing more is written.
+    /// Why the recording has ended, if it has. Nothing is written after that.
     pub fn ending(&self) -> Option<Ending> {
         self.ending
     }
@@ -96,7 +102,7 @@ impl<W: Write> Encoder<W> {
                     self.block_began = time;
                 }
                 self.latest = time;
-                rmp_serde::encode::write(&mut self.block, &(time, entry)).map_err(io::Error::other)
+                encode(&mut self.block, time, entry)
             }
         }
     }
@@ -115,8 +121,9 @@ impl<W: Write> Encoder<W> {
 
     fn end(&mut self, time: Time, ending: Ending) -> io::Result<()> {
         self.ending = Some(ending);
-        let entry = rmp_serde::to_vec(&(time, Entry::Ended(ending))).map_err(io::Error::other)?;
-        self.output.write_all(&pack(&entry)?)?;
+        let mut block = Vec::new();
+        encode(&mut block, time, &Entry::Ended(ending))?;
+        self.output.write_all(&pack(&block)?)?;
         self.output.flush()
     }
 
@@ -146,7 +153,7 @@ pub struct Reader<'a> {
     block: vec::IntoIter<(Time, Entry)>,
     pub header: Header,
     pub first: Time,
-    /// These three are final once it has yielded all.
+    /// `latest`, `ending` and `damage` are final once the iterator is exhausted.
     pub latest: Time,
     pub ending: Option<Ending>,
     pub damage: Option<String>,
@@ -197,9 +204,10 @@ impl<'a> Reader<'a> {
         }
         let (mut unread, mut entries) = (block.as_slice(), Vec::new());
         while !unread.is_empty() {
-            entries.push(rmp_serde::from_read(&mut unread).map_err(|_| {
+            let stored = rmp_serde::from_read(&mut unread).map_err(|_| {
                 format!("the block at byte {offset} holds what this release cannot read")
-            })?);
+            })?;
+            entries.push(<(Time, Entry)>::load(stored));
         }
         Ok(entries)
     }

@@ -29,7 +29,7 @@ fn compare(sim: &Sim, config: Option<&str>) -> Comparison {
     replay(&sim.tape.as_ref().unwrap().file(), config.as_ref()).unwrap()
 }
 
-/// In regions, for each process: as recorded, and as replayed.
+/// For each PID, the regions acted on in the recording and in the replay.
 fn totals(comparison: &Comparison, action: Action) -> Vec<(i32, [u64; 2])> {
     let regions = |tally: &hugepaged_recording::Tally| tally.bytes(action).whole_regions();
     let all = comparison
@@ -61,7 +61,7 @@ fn a_recording_in_observe_mode_predicts_what_managing_does() {
         [(1, [150, 150]), (3, [8, 8])]
     );
     let predicted = totals(&comparison, Action::Promote);
-    // Observing samples a share at a time, so it has not seen all of the 50 that turned hot.
+    // Observe mode samples a share at a time, so it missed some of the 50 regions that turned hot.
     assert!(matches!(predicted[..], [(1, [0, 125..=150]), (3, [0, 8])]), "{predicted:?}");
     let guesses = comparison.guesses.unwrap();
     assert_eq!(guesses.promotions.len() as u64, predicted[0].1[1] + 8);
@@ -81,6 +81,52 @@ fn the_recorded_daemons_own_promotions_are_taken_out() {
             .iter()
             .all(|(_, _, [recorded, replayed])| recorded.differences(replayed) == 0)
     );
+}
+
+/// Process 1 touches `pages` of each region once, `at` seconds in. Process 2 stays hot.
+fn burst(config: &str, at: f64, pages: u16) -> Sim {
+    let mut sim = Sim::recorded(config);
+    let bursty = sim.spawn([SimRegion::COLD.at_rate(1e9); 64]);
+    sim.spawn([SimRegion::HOT; 4]);
+    sim.run(at);
+    sim.change(bursty, 0..64, |region| region.hot_pages = pages);
+    sim.run(1e-6);
+    sim.change(bursty, 0..64, |region| region.hot_pages = 0);
+    sim.run(20.0);
+    sim
+}
+
+#[test]
+fn a_burst_that_one_window_saw_is_not_lasting_heat() {
+    let other = format!("{MANAGE}sampling.window = '700ms'");
+    let mut mispredicted = Vec::new();
+    for at in (0..20).map(|step| 0.1 + 0.7 * f64::from(step)) {
+        for pages in [200, 512] {
+            assert_eq!(burst(&other, at, pages).attempts().len(), 4, "{at} s, {pages} pages");
+            for recorded in ["", MANAGE] {
+                let comparison = compare(&burst(recorded, at, pages), Some(&other));
+                assert!(comparison.guesses.is_some());
+                let predicted = totals(&comparison, Action::Promote);
+                if !matches!(predicted[..], [(2, [_, 4])]) {
+                    mispredicted.push((recorded, at, pages, predicted));
+                }
+            }
+        }
+    }
+    assert_eq!(mispredicted, []);
+}
+
+#[test]
+fn heat_that_a_second_window_confirmed_counts_although_it_ends() {
+    for region in [SimRegion::HOT, SimRegion::new(512, 200), SimRegion::HOT.at_rate(1.0)] {
+        let mut sim = Sim::recorded("");
+        let id = sim.spawn([region; 4]);
+        sim.run(2.5);
+        sim.change(id, 0..4, |region| region.hot_pages = 0);
+        sim.run(60.0);
+        let predicted = totals(&compare(&sim, Some(MANAGE)), Action::Promote);
+        assert_eq!(predicted, [(1, [0, 4])], "{region:?}");
+    }
 }
 
 #[test]

@@ -31,7 +31,7 @@ impl<T: PartialEq> Timeline<T> {
         self.0.last().map(|(_, value)| value)
     }
 
-    /// The last value by then.
+    /// The last value at or before `time`.
     pub fn at(&self, time: Time) -> Option<&T> {
         self.0[..self.0.partition_point(|(since, _)| *since <= time)].last().map(|(_, value)| value)
     }
@@ -42,25 +42,58 @@ impl<T: PartialEq> Timeline<T> {
     }
 }
 
-/// Pages touched, so long after their accessed bits were cleared.
+/// The pages that one window found touched, and how long after clearing it read their bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Heat {
     pub touched: u16,
     pub after: Duration,
 }
 
+impl Heat {
+    /// The pages touched, extrapolated to `length` if this window was read sooner than that.
+    fn projected(self, length: Duration) -> u128 {
+        let after = self.after.as_micros().max(1);
+        u128::from(self.touched) * length.as_micros().max(after) / after
+    }
+}
+
+impl Timeline<Heat> {
+    /// Lowers each window that is hotter than both the previous and the next to the hotter of those.
+    ///
+    /// The model holds a window's heat until the next window, so a replay could sample a one-off
+    /// burst twice and take it for lasting heat. The last window stays, as nothing contradicts it.
+    fn flatten_bursts(&mut self) {
+        let mut previous = None;
+        for index in 1..self.0.len() {
+            let next = self.0[index].1;
+            let heat = &mut self.0[index - 1].1;
+            let seen = *heat;
+            let hotter = previous
+                .filter(|previous: &Heat| {
+                    previous.projected(seen.after) > next.projected(seen.after)
+                })
+                .unwrap_or(next);
+            if hotter.projected(seen.after) < u128::from(seen.touched) {
+                *heat = hotter;
+            }
+            previous = Some(seen);
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct RegionHistory {
-    /// `None` while it is empty.
+    /// `None` while the region is empty.
     pub pages: Timeline<Option<RegionSample>>,
+    /// One value for each window, even if it repeats the last: a repeat shows that heat lasted.
     pub heat: Timeline<Heat>,
-    /// Of its huge page.
+    /// The zero-filled base pages of the region's huge page.
     pub zeroes: Option<u16>,
-    /// What came of promoting it.
+    /// The outcomes of the recorded promotions.
     pub outcomes: Timeline<Result<(), Refusal>>,
-    /// A recording can start in the middle of a window.
+    /// When the latest window opened. `None` if that was before the recording began.
     cleared_at: Option<Time>,
-    /// Its page size is the recorded daemon's work: huge, or not.
+    /// `Some(true)` if the recorded daemon promoted the region, and `Some(false)` if it split it.
     altered: Option<bool>,
 }
 
@@ -80,13 +113,13 @@ impl RegionHistory {
         let (Access::Touched(touched), Some(cleared_at)) = (sample.access, self.cleared_at) else {
             return;
         };
-        // A huge page's one bit tells less than its base pages did.
-        if sample.huge && touched > 0 && self.heat.last().is_some_and(|heat| heat.touched > 0) {
-            return;
-        }
+        let heat = match self.heat.last() {
+            // A huge page's one accessed bit can only confirm what its base pages showed.
+            Some(&last) if sample.huge && touched > 0 && last.touched > 0 => last,
+            _ => Heat { touched: touched.min(PAGES_PER_REGION), after: time.since(cleared_at) },
+        };
         self.heat.0.pop_if(|(window, _)| *window == cleared_at);
-        let touched = touched.min(PAGES_PER_REGION);
-        self.heat.push(cleared_at, Heat { touched, after: time.since(cleared_at) });
+        self.heat.0.push((cleared_at, heat));
     }
 
     /// An action that undoes an earlier one brings the region back to what it would be.
@@ -100,10 +133,10 @@ pub(super) struct ProcessHistory {
     pub regions: BTreeMap<Region, RegionHistory>,
     pub footprints: Timeline<Footprint>,
     pub measurements: Timeline<Measurement>,
-    /// When its first scan ended. What that found was there before.
+    /// When the first whole scan ended. What that scan found is taken to have been there before.
     pub seen_whole_at: Option<Time>,
-    /// Not every sampler counts accessed bits outside a window.
     pub guest_ram: Vec<Span>,
+    /// Whether scans report accessed bits. Some samplers read them only for a window.
     pub scans_read_bits: bool,
 }
 
@@ -169,6 +202,9 @@ pub(super) fn gather(
         if let Entry::Replied(id, reply) = entry {
             processes.entry(id).or_default().take(time, reply);
         }
+    }
+    for region in processes.values_mut().flat_map(|process| process.regions.values_mut()) {
+        region.heat.flatten_bursts();
     }
     processes
 }
