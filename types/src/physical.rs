@@ -3,16 +3,12 @@
 use std::fmt;
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 use crate::{
     Bytes, Cpu, Failure, Frame, FreePagesZeroed, GroupBlock, GroupResize, PAGES_PER_REGION,
     PooledBlock, REGIONS_PER_GIGABYTE, Refusal, Transfer,
 };
 
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Node(pub u16);
 
 impl fmt::Display for Node {

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::{
     Block, GuestCensus, GuestRequest, LayoutSlice, Measurement, MigratedToNode, MoveRequest,
     MoveResult, Node, Region, RegionSample, ReplicaCensus, ReplicaRequest, ScanResult, TableCensus,
@@ -11,7 +9,7 @@ use crate::{
 };
 
 /// One address space. `exec` or PID reuse gives a new one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ProcessId {
     /// Never reused, and rising with the order of discovery.
     pub generation: u64,

@@ -8,7 +8,7 @@ use std::io::Read;
 use std::time::Duration;
 
 use flate2::read::MultiGzDecoder;
-use hugepaged_config::{ProcessInfo, PodNames, Scope};
+use hugepaged_config::{PodNames, ProcessInfo, Scope};
 use hugepaged_policy::{Action, CompactionRequest, Host, JobKind, JobRequest, Pause, Time};
 use hugepaged_recording::{
     Decision, Encoder, Ending, Entry, Error, Header, MAX_FILE_BYTES, Reader, Sighting,

@@ -7,7 +7,6 @@ use hugepaged_types::{
     MigratedToNode, MoveResult, Node, ProcessId, Region, Reply, Request, StepResult,
     TablePlacement, TablesMoved, Trades, VcpuNodes,
 };
-use serde::{Deserialize, Serialize};
 
 use super::guests::GuestRefusal;
 use super::jobs::{CompactionProgress, CompactionRequest, JobProgress, JobRequest};
@@ -55,7 +54,7 @@ pub enum Event {
 }
 
 /// What the kernel allows at the moment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Host {
     pub can_promote: bool,
     /// Whether splitting a huge page frees its zero-filled base pages.
@@ -73,16 +72,11 @@ pub struct Host {
     /// The host is swapping, and clearing accessed bits would make hot pages candidates for that.
     pub clearing_is_harmful: bool,
     /// Whether [`Request::Guest`] and [`Request::Trade`] work.
-    #[serde(default)]
     pub has_guest_calls: bool,
-    #[serde(default)]
     pub can_pool_tables: bool,
-    #[serde(default)]
     pub can_zero_free_pages: bool,
-    #[serde(default)]
     pub can_replicate: bool,
     /// Clearing accessed bits makes pages look unused to reclaim.
-    #[serde(default)]
     pub clearing_deactivates: bool,
 }
 
@@ -97,7 +91,7 @@ pub enum Command {
     Emit(Notice),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Action {
     Promote,
     Demote,

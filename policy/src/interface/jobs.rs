@@ -3,18 +3,16 @@
 use std::collections::BTreeMap;
 
 use hugepaged_types::{Bytes, Gigabyte, GigabyteId, Node, ProcessId, Refusal};
-use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum JobKind {
     Promote,
     Demote,
     /// Split only the huge pages that hold bloat.
-    #[serde(rename = "Reclaim")]
     SplitUnderused,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct JobRequest {
     pub kind: JobKind,
     pub processes: Vec<ProcessId>,
@@ -38,7 +36,7 @@ pub struct JobProgress {
     pub end: Option<Result<(), &'static str>>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CompactionRequest {
     /// `None` for as many as can be made. Those that are free already count.
     pub gigabytes: Option<u32>,

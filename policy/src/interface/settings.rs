@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use hugepaged_types::{Bytes, Share, ZeroCount};
-use serde::{Deserialize, Serialize};
 
 use crate::time::Time;
 
@@ -260,7 +259,7 @@ pub enum AddedRss {
     Bytes(Bytes),
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Pause {
     #[default]
     No,

@@ -6,13 +6,11 @@ mod rate;
 use std::ops::Add;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 pub(crate) use backoff::{Backoff, Failures};
 pub(crate) use rate::{DutyCycle, Rate};
 
 /// Monotonic time since an origin of the caller's choice.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Time(pub Duration);
 
 impl Time {

@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use hugepaged_config::{ProcessInfo, PodNames, Scope};
+use hugepaged_config::{PodNames, ProcessInfo, Scope};
 use hugepaged_policy::{Action, CompactionRequest, Host, JobKind, JobRequest, Pause, Time};
 use hugepaged_types::*;
 
