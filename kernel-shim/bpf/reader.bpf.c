@@ -28,7 +28,6 @@ char LICENSE[] SEC("license") = "GPL";
 #define BIT_SPECIAL	9	/* in anonymous memory: the shared zero page */
 #define BIT_SAVED_DIRTY	58	/* stands in for dirty while write-protected */
 #define HAS(entry, bit)	(((entry) >> BIT_##bit) & 1)
-#define IS_CLEAN(entry)	((HAS(entry, DIRTY) | HAS(entry, SAVED_DIRTY)) ^ 1)
 
 #define MAX_SPANS	256
 /* An iterator's buffer holds 32 KiB. */
@@ -134,6 +133,11 @@ static __always_inline __u64 target_of(struct cursor *c, __u64 entry)
 	return phys < c->req->ram_top ? c->walk->direct_map + phys : 0;
 }
 
+static __always_inline __u64 entry_is_clean(__u64 entry)
+{
+	return (HAS(entry, DIRTY) | HAS(entry, SAVED_DIRTY)) ^ 1;
+}
+
 static __always_inline __u64 read_word(__u64 addr)
 {
 	__u64 word;
@@ -178,7 +182,7 @@ static __always_inline void count_table(struct walk *walk, struct region_report 
 		/* Some CPUs set these two bits in empty entries. */
 		__u64 rest = pte & ~(1ULL << BIT_ACCESSED | 1ULL << BIT_DIRTY);
 		__u64 negated = -rest;
-		__u64 is_clean = backed & IS_CLEAN(pte);
+		__u64 is_clean = backed & entry_is_clean(pte);
 		__u64 clean_mask;
 
 		barrier_var(negated);
@@ -235,7 +239,7 @@ static long scan_step(__u32 step, struct cursor *c)
 		report.resident = HAS(pmd, SPECIAL) ? 0 : ENTRIES;
 		report.accessed = HAS(pmd, ACCESSED) * ENTRIES;
 		report.read_only = (HAS(pmd, WRITABLE) ^ 1) * ENTRIES;
-		report.clean = IS_CLEAN(pmd) * ENTRIES;
+		report.clean = entry_is_clean(pmd) * ENTRIES;
 	} else if (HAS(pmd, PRESENT)) {
 		bpf_probe_read_kernel(walk->table, sizeof(walk->table), (void *)target_of(c, pmd));
 		count_table(walk, &report);
