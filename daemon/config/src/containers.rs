@@ -1,7 +1,5 @@
 //! What a cgroup's path, and the kubelet's links to logs, tell of pods and containers.
 
-use serde::{Deserialize, Serialize};
-
 /// Where the kubelet links to the log of each container.
 pub const CONTAINER_LOGS: &str = "/var/log/containers";
 const ID_DIGITS: usize = 64;
@@ -53,7 +51,7 @@ fn id_in(name: &str) -> Option<&str> {
         .filter(|id| id.len() == ID_DIGITS && id.bytes().all(|digit| digit.is_ascii_hexdigit()))
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodNames {
     /// The pod, as `NAMESPACE/NAME`.
     pub pod: String,

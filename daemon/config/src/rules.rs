@@ -4,7 +4,6 @@ use std::path::Path;
 
 use hugepaged_policy::{AddedRss, Mode, ProcessSettings, Width};
 use hugepaged_types::{Bytes, Share};
-use serde::{Deserialize, Serialize};
 
 use crate::pattern::{fits, is_literal, occurs_in};
 use crate::{Container, PodNames, Qos};
@@ -15,7 +14,7 @@ pub(crate) const AVERSE_FAMILIES: [&str; 3] = ["redis", "valkey", "keydb"];
 const SHORT_ID_DIGITS: usize = 12;
 
 /// What rules can match. Bytes that are not UTF-8 are spelled `\xNN`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ProcessInfo {
     pub comm: String,
     pub exe: String,
@@ -77,7 +76,7 @@ pub(crate) fn averse_family(comm: &str) -> Option<&'static str> {
 }
 
 /// How a process came to the daemon's attention.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     Service,
     /// Given on the command line, or a copy of such a program.
