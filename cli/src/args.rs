@@ -67,7 +67,7 @@ pub enum Command {
     Resume,
     /// Collapse all eligible memory into huge pages now, hot or cold
     Promote(Job),
-    /// Split huge pages, and keep them split for ten minutes
+    /// Split huge pages; the daemon does not promote them again for ten minutes
     Demote(Job),
     /// Split underused huge pages to free their zero-filled parts
     Reclaim(Job),

@@ -68,10 +68,12 @@ pub(crate) struct Completion<'a, Asked = Request, Answer = Reply> {
 
 /// One activity on one process. `engine/process_tasks.rs` lists them by priority.
 pub(crate) trait ProcessTask {
-    /// When the task next wants to send a request. [`Time::ALWAYS`] means at once.
+    /// When the task next wants to send a request. [`Time::ALWAYS`] means at once. This must heed
+    /// the pause, as [`HostState::may_inspect`] does.
     fn due(&self, process: &ProcessState, host: &HostState) -> Option<Time>;
 
     /// Called when the task is due, no request is in flight, and no task before it has sent one.
+    /// A task that sends nothing must not stay due.
     fn poll(&mut self, cx: &mut ProcessContext<'_>) -> Option<Request>;
 
     /// Takes the reply to the task's own request.

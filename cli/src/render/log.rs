@@ -42,7 +42,7 @@ pub fn log(log: &Log) -> String {
         .map(|time| format!("Actions before {} are no longer kept.\n", utc(time)));
     older.unwrap_or_default()
         + &table(
-            ["TIME", ">PID", "NAME", "UNIT?", "ACTION", "FROM", ">SIZE", "REASON", "OUTCOME"],
+            ["TIME", ">PID", "NAME", "UNIT?", "ACTION", "ADDRESS", ">SIZE", "REASON", "OUTCOME"],
             rows,
         )
 }

@@ -75,7 +75,7 @@ fn process_table(processes: &[Process]) -> String {
             ">LOCAL TABLES?",
             "REPLICAS?",
             "OVERHEAD ON 4K",
-            "THE REST",
+            "NOT HUGE",
         ],
         rows,
     )

@@ -15,7 +15,7 @@ pub fn report(report: &Report) -> String {
         "These are estimates from samples. Confirm one by trying it on that service.\n\n",
     );
     if report.would_gain.is_empty() {
-        text += "No hot memory is known to wait for huge pages. A new process takes a minute to judge.\n";
+        text += "No service is known to gain from huge pages. A new process takes a minute to measure.\n";
     } else {
         let rows = report.would_gain.iter().map(|workload| {
             [
@@ -51,7 +51,9 @@ pub fn report(report: &Report) -> String {
         text += "Zeroes are freed under memory pressure in manage mode, or now by `hugepagectl reclaim`.\n";
     }
     if let neither @ 1.. = report.others - report.unsampled {
-        text += &format!("\n{neither} more would do neither; `hugepagectl explain` says why.\n");
+        text += &format!(
+            "\n{neither} more with nothing to gain or free; `hugepagectl explain` says why.\n"
+        );
     }
     if report.unsampled > 0 {
         text += &format!(

@@ -79,7 +79,7 @@ fn table(view: &View, width: u16) -> Table<'static> {
         right("HOT ON 4K".into()),
         ranked("~GAIN", Ranking::Benefit),
         ranked("~BLOAT", Ranking::Bloat),
-        " THE REST".into(),
+        " NOT HUGE".into(),
     ];
     let rows = view.rows.iter().map(|row| {
         let cells = [

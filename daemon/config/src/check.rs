@@ -58,7 +58,7 @@ pub fn check(file: &Path, drop_in_folder: Option<&Path>) -> Result<Checked, Erro
         ));
     }
     for key in config.keys_without_effect() {
-        warnings.push(format!("this release does not act on {key}"));
+        warnings.push(format!("this config key has no effect: {key}"));
     }
     Ok(Checked { config, drop_ins: drop_ins.files, warnings })
 }

@@ -47,7 +47,7 @@ pub fn processes(health: &mut Health, cx: &Context) {
         Failure::Other(cause) => Some(cause.as_str()),
         Failure::Gone => None,
     });
-    let message = unreachable.map(|cause| format!("a managed process is left as it is: {cause}"));
+    let message = unreachable.map(|cause| format!("cannot access a managed process: {cause}"));
     health.set(HealthCondition::Unreachable, message);
     let stuck = report.stuck_processes();
     let message =
@@ -79,7 +79,8 @@ pub fn capabilities(health: &mut Health, cx: &Context, is_service: bool) {
     let message = missing(&["free zero pages"])
         .map(|cause| format!("cannot {cause}; bloat is not recovered"));
     health.set(HealthCondition::CannotFree, message);
-    let message = lesser(&["shim"]).map(|cause| format!("{cause}; the stock backend serves"));
+    let message =
+        lesser(&["shim"]).map(|cause| format!("{cause}; the patched kernel's features are off"));
     health.set(HealthCondition::ShimUnusable, message);
     let message = lesser(&["bpf", "page_idle"])
         .map(|causes| format!("{causes}; sampling falls back to {sampler}"));
@@ -141,7 +142,7 @@ pub fn config(health: &mut Health, cx: &Context) {
         ),
     ];
     keys.extend(needs.into_iter().filter_map(|(is_unmet, key)| is_unmet.then_some(key)));
-    let message = format!("this release does not act on {}", keys.join(", "));
+    let message = format!("these config keys have no effect: {}", keys.join(", "));
     health.set(HealthCondition::KeysWithoutEffect, (!keys.is_empty()).then_some(message));
     let message =
         "the sampler or the PMU events have changed, which takes effect at the next start";

@@ -6,7 +6,7 @@ use super::named_states::named_states;
 
 named_states! {
     ReplicaState:
-    Replicated "replicated" "it is wide, so its threads walk page tables on their own nodes"
+    Replicated "replicated" "it spans NUMA nodes, and its threads walk page tables on their own nodes"
     Waiting "waiting" "it is about to get replicas"
     Off "off" "the config no longer asks for replicas"
     Unavailable "unavailable" "this needs a patched kernel that can replicate"

@@ -24,7 +24,7 @@ pub(crate) struct RequestQueue {
 }
 
 impl RequestQueue {
-    /// Queues a request that changes no page size. The others go through `admission`.
+    /// Queues a request that neither promotes base pages nor splits. Those go through `admission`.
     pub fn push(&mut self, request: Request, cause: Cause) {
         debug_assert!(!matches!(
             request,

@@ -76,11 +76,11 @@ fn top_sorts_maps_resizes_and_leaves_the_terminal_as_it_was() {
     terminal.shows(|screen| {
         screen.contains("PROCS UNIT")
             && screen.contains("can be emptied")
-            && !screen.contains("THE REST")
+            && !screen.contains("NOT HUGE")
     });
     terminal.tmux(&["resize-window", "-x", "160", "-y", "50"]);
     terminal.shows(|screen| {
-        screen.contains("THE REST")
+        screen.contains("NOT HUGE")
             && screen.lines().nth(49).is_some_and(|line| line.contains("q quit"))
     });
     // At another size, tmux itself mixes the two screens as it switches back.

@@ -28,7 +28,7 @@ fn the_config_sets_the_page_size_at_first_touch_until_the_daemon_dies() {
             assert!(eventually(|| next_touch_is_huge() == is_granted));
         } else {
             assert!(
-                daemon.log().contains("does not act on promotion.fault without the patched kernel")
+                daemon.log().contains("have no effect: promotion.fault without the patched kernel")
             );
         }
         drop(daemon);

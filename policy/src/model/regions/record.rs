@@ -23,7 +23,7 @@ const REFILLED_HOLES: u16 = 10;
 const YIELDED_DELAY: Duration = Duration::from_secs(5);
 const DEMOTED_DELAY: Duration = Duration::from_secs(600);
 
-/// Hot windows less cold ones, within small bounds.
+/// A saturating counter: up after a hot window, and down after a cold one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Hotness {
     Cold,
