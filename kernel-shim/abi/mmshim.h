@@ -25,7 +25,7 @@
 #define MMSHIM_CAP_RESERVE	(1 << 5)
 /* Attach, detach and MMSHIM_GOVERN_FAULT_GIGANTIC. The CPU has 1 GiB pages. */
 #define MMSHIM_CAP_GIGANTIC	(1 << 6)
-/* Move, runs, MMSHIM_PLACE_CLAIM and the spoilt blocks of a gigabyte. */
+/* Move, runs, MMSHIM_PLACE_CLAIM and the spoilt (unmovable) blocks of a gigabyte. */
 #define MMSHIM_CAP_MOVE		(1 << 7)
 /* Census and migration of page tables. */
 #define MMSHIM_CAP_TABLES	(1 << 8)
@@ -57,23 +57,23 @@ struct mmshim_info {
 /* Count the resident pages that hold only zeroes. */
 #define MMSHIM_SCAN_ZEROES	(1 << 2)
 
-/* Some of its pages are KSM's. */
+/* Some of the region's pages are KSM pages. */
 #define MMSHIM_REGION_KSM		(1 << 0)
-/* The rest describe its mapping. */
+/* The other flags describe the region's mapping. */
 #define MMSHIM_REGION_NOHUGEPAGE	(1 << 1)
 #define MMSHIM_REGION_GROWSDOWN		(1 << 2)
 #define MMSHIM_REGION_USERFAULTFD	(1 << 3)
 #define MMSHIM_REGION_READ_ONLY		(1 << 4)
 #define MMSHIM_REGION_LOCKED		(1 << 5)
 #define MMSHIM_REGION_EXECUTABLE	(1 << 6)
-/* It begins an aligned gigabyte that lies wholly in its mapping. */
+/* The region begins an aligned gigabyte that lies wholly in its mapping. */
 #define MMSHIM_REGION_HEAD		(1 << 7)
-/* It is under a 1 GiB leaf, and shares that leaf's accessed bit. */
+/* The region is under a 1 GiB leaf, and shares that leaf's accessed bit. */
 #define MMSHIM_REGION_GIGANTIC		(1 << 8)
 
 struct mmshim_region {
 	__u64 addr;
-	__u16 present;		/* mappings of the zero page are not */
+	__u16 present;		/* excludes mappings of the zero page */
 	__u16 accessed;		/* of a huge page: none or all */
 	__u16 edges;		/* neighbours of which just one was accessed */
 	__u16 shared;
@@ -103,7 +103,7 @@ struct mmshim_scan {
 	__u64 next;		/* out: where to go on; end when finished */
 };
 
-/* Its pages are mapped elsewhere too, or are KSM's. */
+/* The run's pages are mapped elsewhere too, or are KSM pages. */
 #define MMSHIM_RUN_SHARED	(1 << 0)
 
 /*
@@ -152,7 +152,7 @@ enum mmshim_status {
 	MMSHIM_UNMOVABLE	= 21,
 	/* The frame's node is against the process's cpuset or memory policy. */
 	MMSHIM_WRONG_NODE	= 22,
-	/* A frame holds a movable page that may not, or could not, make way. */
+	/* A frame holds a movable page that may not, or could not, be migrated. */
 	MMSHIM_OCCUPIED		= 23,
 	/* The page tables are on that node already. */
 	MMSHIM_ALREADY_THERE	= 26,
@@ -226,7 +226,7 @@ struct mmshim_batch {
 	__u32 nr_done;		/* out */
 };
 
-/* A process maps it with a 1 GiB leaf. */
+/* A process maps the gigabyte with a 1 GiB leaf. */
 #define MMSHIM_GIGABYTE_MAPPED	(1 << 0)
 
 /* Frames that are in none of the four counts are absent or offline. */
@@ -247,7 +247,7 @@ struct mmshim_gigabyte {
 
 struct mmshim_frames {
 	__u32 size;
-	__u32 flags;		/* none, but to list the pool */
+	__u32 flags;		/* MMSHIM_POOL_GROUPS, for LIST_POOL only */
 	__u32 first;		/* the number of the first gigabyte */
 	__u32 item_size;
 	__u64 items;		/* out: struct mmshim_gigabyte[nr_items] */
@@ -298,7 +298,7 @@ struct mmshim_evacuate {
 	__u32 copied;		/* out: pages */
 	__u32 dropped;		/* out: pages */
 	__u16 held;		/* out: blocks of the range, now */
-	__u16 status;		/* out: done so far, or why a block resists */
+	__u16 status;		/* out: done so far, or why a block failed */
 	__u32 reserved;
 };
 
@@ -337,7 +337,7 @@ struct mmshim_reserve {
 #define MMSHIM_LEVEL_P4D	4
 #define MMSHIM_LEVEL_PGD	5
 
-/* It cannot migrate: a P4D, the PGD, or a PMD table that hugetlb shares. */
+/* The table cannot migrate: a P4D, the PGD, or a PMD table that hugetlb shares. */
 #define MMSHIM_TABLE_UNMOVABLE	(1 << 0)
 /* A PMD table or its deposits, under a 1 GiB leaf. */
 #define MMSHIM_TABLE_GIGANTIC	(1 << 1)
@@ -400,7 +400,7 @@ struct mmshim_migration {
  */
 #define MMSHIM_POOL_GROUPS	(1 << 0)
 
-/* Move the number of blocks that the pool of page tables has on a node. */
+/* Change the number of blocks that the pool of page tables has on a node. */
 struct mmshim_resize {
 	__u32 size;
 	__u32 flags;		/* MMSHIM_POOL_GROUPS */
@@ -425,7 +425,7 @@ struct mmshim_pooled {
 struct mmshim_replica {
 	__s32 node;		/* in with START, and out: where its tables are */
 	__u32 tables;		/* out, as are the rest: all its pages */
-	__u64 faults;		/* so far: that only it caused */
+	__u64 faults;		/* so far: caused only by the replica */
 	__u64 flushes;		/* so far: changes of mappings that it followed */
 	__u64 borrowed;		/* so far: entries left pointing at the process's tables */
 };
@@ -497,7 +497,7 @@ struct mmshim_share {
 	__u16 vcpus;		/* that last ran there */
 };
 
-/* Look at the process's virtual machine. Item n is about node n. */
+/* Query the process's virtual machine. Item n is about node n. */
 struct mmshim_guest {
 	__u32 size;
 	__u32 flags;		/* MMSHIM_GUEST_PLACE, MMSHIM_GUEST_GRANT */
@@ -510,7 +510,7 @@ struct mmshim_guest {
 	__u32 credit;		/* the same: pairs that it may still ask to trade */
 	__u64 traded;		/* out, as are the rest: pairs so far */
 	__u64 refused;
-	__u64 throttled;	/* for want of credit */
+	__u64 throttled;	/* refused for lack of credit */
 	__u64 malformed;	/* pairs, or whole calls */
 };
 

@@ -51,7 +51,7 @@ static enum mmshim_status check_layout(pmd_t *table)
 	return scattered ? MMSHIM_SCATTERED : MMSHIM_DONE;
 }
 
-/* Take back a page that a fork shared, on do_huge_pmd_wp_page()'s terms. */
+/* Make a page that fork shared PageAnonExclusive again, as do_huge_pmd_wp_page() does. */
 static enum mmshim_status make_exclusive(struct vm_area_struct *vma,
 					 struct folio *folio)
 {
@@ -79,7 +79,7 @@ static enum mmshim_status make_exclusive(struct vm_area_struct *vma,
 	return status;
 }
 
-static enum mmshim_status claim_pages(struct vm_area_struct *vma, pmd_t *table)
+static enum mmshim_status make_pages_exclusive(struct vm_area_struct *vma, pmd_t *table)
 {
 	enum mmshim_status status = MMSHIM_DONE;
 	int i;
@@ -92,7 +92,7 @@ static enum mmshim_status claim_pages(struct vm_area_struct *vma, pmd_t *table)
 			return MMSHIM_POISONED;
 		if (pmd_uffd_wp(pmd))
 			return MMSHIM_USERFAULTFD;
-		/* Dirtying it would undo the process's MADV_FREE. */
+		/* Dirtying a lazyfree folio would undo the process's MADV_FREE. */
 		if (!folio_test_swapbacked(folio) && !pmd_dirty(pmd))
 			return MMSHIM_BUSY;
 		status = make_exclusive(vma, folio);
@@ -101,11 +101,11 @@ static enum mmshim_status claim_pages(struct vm_area_struct *vma, pmd_t *table)
 }
 
 /*
- * Do what a hinting fault and then a write fault would. That only grants, and
- * sets both bits that hardware might, so the entries need no invalidation.
+ * Do what a NUMA hinting fault and then a write fault would. That only adds
+ * permissions and sets the accessed and dirty bits, so no TLB flush is needed.
  */
-static void open_entries(struct vm_area_struct *vma, unsigned long addr,
-			 pmd_t *table)
+static void make_pmds_writable(struct vm_area_struct *vma, unsigned long addr,
+			       pmd_t *table)
 {
 	int i;
 
@@ -117,10 +117,10 @@ static void open_entries(struct vm_area_struct *vma, unsigned long addr,
 	}
 }
 
-/* Sets @unready if the only obstacle needs mmshim_leaf_prepare(). */
+/* Sets @unprepared if the only obstacle needs mmshim_leaf_prepare(). */
 static enum mmshim_status attach_locked(struct vm_area_struct *vma,
 					unsigned long addr, pud_t *pudp,
-					long *unready)
+					long *unprepared)
 {
 	pmd_t *table = pmd_offset(pudp, addr);
 	enum mmshim_status status;
@@ -130,27 +130,27 @@ static enum mmshim_status attach_locked(struct vm_area_struct *vma,
 		return MMSHIM_ALREADY_HUGE;
 	status = check_layout(table);
 	if (status == MMSHIM_DONE)
-		status = claim_pages(vma, table);
+		status = make_pages_exclusive(vma, table);
 	if (status != MMSHIM_DONE)
 		return status;
 
 	index = mmshim_pmd_gigabyte(pmdp_get(table));
 	if (!mmshim_leaf_ready(index, table)) {
-		*unready = index;
+		*unprepared = index;
 		return MMSHIM_BUSY;
 	}
 
-	open_entries(vma, addr, table);
+	make_pmds_writable(vma, addr, table);
 	mmshim_leaf_install(vma->vm_mm, addr, pudp);
 	return MMSHIM_DONE;
 }
 
 static enum mmshim_status try_attach(struct vm_area_struct *vma,
 				     unsigned long addr, pud_t *pudp,
-				     long *unready)
+				     long *unprepared)
 {
 	guard(spinlock)(pmd_lockptr(vma->vm_mm, pmd_offset(pudp, addr)));
-	return attach_locked(vma, addr, pudp, unready);
+	return attach_locked(vma, addr, pudp, unprepared);
 }
 
 /* KVM chooses the size of an entry only when it faults. */
@@ -176,7 +176,7 @@ enum mmshim_status mmshim_leaf_attach(struct vm_area_struct *vma,
 				      unsigned long addr)
 {
 	enum mmshim_status status = check_mapping(vma, addr);
-	long unready = -1;
+	long unprepared = -1;
 	pud_t *pudp;
 
 	if (status != MMSHIM_DONE)
@@ -185,11 +185,11 @@ enum mmshim_status mmshim_leaf_attach(struct vm_area_struct *vma,
 	if (!pudp || !pud_present(pudp_get(pudp)))
 		return MMSHIM_NOT_HUGE;
 
-	status = try_attach(vma, addr, pudp, &unready);
-	if (unready >= 0) {
-		if (mmshim_leaf_prepare(unready))
+	status = try_attach(vma, addr, pudp, &unprepared);
+	if (unprepared >= 0) {
+		if (mmshim_leaf_prepare(unprepared))
 			return MMSHIM_NO_MEMORY;
-		status = try_attach(vma, addr, pudp, &unready);
+		status = try_attach(vma, addr, pudp, &unprepared);
 	}
 
 	if (status == MMSHIM_DONE)
@@ -198,7 +198,7 @@ enum mmshim_status mmshim_leaf_attach(struct vm_area_struct *vma,
 }
 
 static enum mmshim_status attach(struct vm_area_struct *vma,
-				 const struct mmshim_survey *survey,
+				 const struct mmshim_region_info *info,
 				 struct mmshim_item *item, u32 flags)
 {
 	enum mmshim_status status = mmshim_leaf_attach(vma, item->addr);
@@ -208,7 +208,7 @@ static enum mmshim_status attach(struct vm_area_struct *vma,
 }
 
 static enum mmshim_status detach(struct vm_area_struct *vma,
-				 const struct mmshim_survey *survey,
+				 const struct mmshim_region_info *info,
 				 struct mmshim_item *item, u32 flags)
 {
 	enum mmshim_status status = MMSHIM_NOT_HUGE;

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * The host's half of a trade: two regions of one mapping swap their huge pages.
- * It follows move_pages_huge_pmd(), which wants the second to be empty.
+ * It follows move_pages_huge_pmd(), which requires an empty destination.
  */
 #include <linux/export.h>
 #include <linux/mmu_notifier.h>
@@ -22,8 +22,8 @@ struct side {
 	struct folio *folio;		/* locked, with a reference */
 };
 
-/* Any other reference may be a device's or a reader's, who would see the swap. */
-static bool is_ours_alone(const struct side *side)
+/* Any other reference may be a DMA pin or GUP, whose holder would see the swap. */
+static bool is_exclusive(const struct side *side)
 {
 	struct folio *folio = side->folio;
 
@@ -34,7 +34,7 @@ static bool is_ours_alone(const struct side *side)
 		folio_mapcount(folio) == 1 && folio_ref_count(folio) == 2);
 }
 
-static bool grab(struct mm_struct *mm, struct side *side)
+static bool lock_region(struct mm_struct *mm, struct side *side)
 {
 	struct folio *folio;
 
@@ -57,10 +57,10 @@ static bool grab(struct mm_struct *mm, struct side *side)
 		return false;
 	folio_get(folio);
 	side->folio = folio;
-	return is_ours_alone(side);
+	return is_exclusive(side);
 }
 
-static void let_go(struct side *side)
+static void unlock_region(struct side *side)
 {
 	if (side->folio) {
 		folio_unlock(side->folio);
@@ -68,7 +68,7 @@ static void let_go(struct side *side)
 	}
 }
 
-/* Hardware may have marked the entry meanwhile. */
+/* Hardware may have set the accessed or dirty bit meanwhile. */
 static bool is_unchanged(const struct side *side)
 {
 	pmd_t now = pmdp_get(side->pmdp);
@@ -115,11 +115,11 @@ static bool swap_entries(struct vm_area_struct *vma, struct side *a, struct side
 
 	/*
 	 * Only once the entries are gone can GUP-fast take no new reference. A
-	 * racing MADV_DONTNEED may pass them by, as if the guest had refaulted.
+	 * racing MADV_DONTNEED may skip the cleared PMDs, as if the guest had refaulted.
 	 */
 	unmap(vma, a);
 	unmap(vma, b);
-	if (!is_ours_alone(a) || !is_ours_alone(b)) {
+	if (!is_exclusive(a) || !is_exclusive(b)) {
 		restore(vma, a);
 		restore(vma, b);
 		return false;
@@ -191,11 +191,11 @@ bool mmshim_swap_backing(struct mm_struct *mm, unsigned long from, unsigned long
 
 	vma = vma_lookup(mm, min(from, to));
 	if (mmshim_check_vma(vma, max(from, to) + PMD_SIZE) == MMSHIM_DONE &&
-	    (vma->vm_flags & VM_WRITE) && grab(mm, &a) && a.folio && grab(mm, &b))
+	    (vma->vm_flags & VM_WRITE) && lock_region(mm, &a) && a.folio && lock_region(mm, &b))
 		swapped = swap_sides(vma, &a, &b);
 
-	let_go(&b);
-	let_go(&a);
+	unlock_region(&b);
+	unlock_region(&a);
 	mmap_read_unlock(mm);
 	return swapped;
 }

@@ -58,17 +58,17 @@ enum mmshim_status mmshim_check_vma(struct vm_area_struct *vma, unsigned long en
 }
 
 /* Returns MMSHIM_DONE if there is something in @vma to act on. */
-static enum mmshim_status examine(struct mmshim_survey *survey,
-				  struct vm_area_struct *vma, unsigned long addr,
-				  const struct mmshim_action *action)
+static enum mmshim_status check_item(struct mmshim_region_info *info,
+				     struct vm_area_struct *vma, unsigned long addr,
+				     const struct mmshim_action *action)
 {
 	enum mmshim_status status = mmshim_check_vma(vma, addr + span_of(action));
 
 	if (status != MMSHIM_DONE || span_of(action) != PMD_SIZE)
 		return status;
 
-	mmshim_survey(survey, vma, addr, mm_find_pmd(vma->vm_mm, addr));
-	if (mmshim_region_empty(&survey->region) && !action->placements)
+	mmshim_region_info(info, vma, addr, mm_find_pmd(vma->vm_mm, addr));
+	if (mmshim_region_empty(&info->region) && !action->placements)
 		return MMSHIM_UNMAPPED;
 	return MMSHIM_DONE;
 }
@@ -76,7 +76,7 @@ static enum mmshim_status examine(struct mmshim_survey *survey,
 static int run_item(struct mm_struct *mm, struct mmshim_item *item,
 		    const struct mmshim_action *action, u32 flags, u16 *node_pages)
 {
-	struct mmshim_survey survey = { .node_pages = node_pages };
+	struct mmshim_region_info info = { .node_pages = node_pages };
 	struct vm_area_struct *vma;
 
 	if (mmshim_mm_is_dying(mm))
@@ -86,9 +86,9 @@ static int run_item(struct mm_struct *mm, struct mmshim_item *item,
 
 	vma = vma_lookup(mm, item->addr);
 	item->pages = 0;
-	item->status = examine(&survey, vma, item->addr, action);
+	item->status = check_item(&info, vma, item->addr, action);
 	if (item->status == MMSHIM_DONE)
-		item->status = action->act(vma, &survey, item, flags);
+		item->status = action->act(vma, &info, item, flags);
 	else
 		mmap_read_unlock(mm);
 	return 0;
@@ -100,7 +100,7 @@ static int run_items(struct mmshim_batch *batch, const struct mmshim_action *act
 {
 	u16 *node_pages __free(kfree) = kmalloc_array(nr_node_ids, sizeof(u16), GFP_KERNEL);
 	struct mmshim_job job = {
-		.pool = action->pool, .postponed = action->postponed, .task = task,
+		.pool = action->pool, .deferred = action->deferred, .task = task,
 	};
 	struct mmshim_item *item = &job.placement.item;
 	struct mm_struct *mm;
@@ -121,7 +121,7 @@ static int run_items(struct mmshim_batch *batch, const struct mmshim_action *act
 
 		/*
 		 * A page in some CPU's LRU batch looks busy or pinned. Draining
-		 * disturbs those CPUs, so wait for a reason, and do it once.
+		 * disturbs those CPUs, so do it only after a failure, and once.
 		 */
 		if (!drained && (item->status == MMSHIM_BUSY ||
 				 item->status == MMSHIM_PINNED)) {

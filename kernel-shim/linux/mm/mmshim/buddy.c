@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Allocating free pages by their place, as compaction does.
+ * Allocating free pages by PFN, as compaction does.
  */
 #include <linux/mm.h>
 #include <linux/page-isolation.h>
@@ -8,8 +8,8 @@
 #include "../internal.h"
 #include "mmshim.h"
 
-/* The first page of the free run that covers @order at @frame, or NULL. */
-static struct page *find_run(unsigned long frame, unsigned int order)
+/* The first page of the free buddy page that covers @order at @frame, or NULL. */
+static struct page *find_free_buddy(unsigned long frame, unsigned int order)
 {
 	struct page *page;
 
@@ -21,28 +21,28 @@ static struct page *find_run(unsigned long frame, unsigned int order)
 	return NULL;
 }
 
-static bool unlink_pages(struct page *page, unsigned int order, bool isolated)
+static bool take_off_free_list(struct page *page, unsigned int order, bool isolated)
 {
 	int type = get_pageblock_migratetype(page);
-	struct page *run, *spare;
-	unsigned int run_order;
+	struct page *buddy, *spare;
+	unsigned int free_order;
 
-	/* The other types are kept for CMA, atomic allocations or an isolator. */
+	/* The other types are MIGRATE_CMA, MIGRATE_HIGHATOMIC and MIGRATE_ISOLATE. */
 	if (isolated ? !is_migrate_isolate(type) : !migratetype_is_mergeable(type))
 		return false;
 
-	run = find_run(page_to_pfn(page), order);
-	if (!run)
+	buddy = find_free_buddy(page_to_pfn(page), order);
+	if (!buddy)
 		return false;
-	run_order = buddy_order(run);
-	if (!__isolate_free_page(run, run_order))
+	free_order = buddy_order(buddy);
+	if (!__isolate_free_page(buddy, free_order))
 		return false;
 
-	while (run_order-- > order) {
-		spare = run + BIT(run_order);
+	while (free_order-- > order) {
+		spare = buddy + BIT(free_order);
 		if (page >= spare)
-			swap(run, spare);
-		__putback_isolated_page(spare, run_order,
+			swap(buddy, spare);
+		__putback_isolated_page(spare, free_order,
 					get_pageblock_migratetype(spare));
 	}
 	return true;
@@ -58,12 +58,12 @@ static struct folio *prepare_noprof(struct page *page, unsigned int order)
 }
 
 /**
- * mmshim_alloc_at() - allocate a folio at a given place, if that is free
+ * mmshim_alloc_at() - allocate a folio at a given PFN, if that is free
  * @page: its first page, which is online and aligned to @order
  * @order: at most a pageblock's
  * @isolated: whether the caller has isolated the pageblock
  *
- * Return: the folio, or NULL. The zone stays above its lowest watermark.
+ * Return: the folio, or NULL. The zone stays above its min watermark.
  */
 struct folio *mmshim_alloc_at(struct page *page, unsigned int order, bool isolated)
 {
@@ -72,7 +72,7 @@ struct folio *mmshim_alloc_at(struct page *page, unsigned int order, bool isolat
 	bool unlinked;
 
 	spin_lock_irqsave(&zone->lock, flags);
-	unlinked = unlink_pages(page, order, isolated);
+	unlinked = take_off_free_list(page, order, isolated);
 	spin_unlock_irqrestore(&zone->lock, flags);
 
 	return unlinked ? alloc_hooks(prepare_noprof(page, order)) : NULL;
@@ -82,7 +82,7 @@ struct folio *mmshim_alloc_at(struct page *page, unsigned int order, bool isolat
 bool mmshim_borrow_free_block(struct page *page)
 {
 	guard(spinlock_irqsave)(&page_zone(page)->lock);
-	return unlink_pages(page, HPAGE_PMD_ORDER, false);
+	return take_off_free_list(page, HPAGE_PMD_ORDER, false);
 }
 
 void mmshim_return_free_block(struct page *page)

@@ -53,7 +53,7 @@ static void count_child(struct census *census, unsigned long pfn)
 {
 	struct page *page = pfn_to_online_page(pfn);
 
-	/* A device's memory. */
+	/* ZONE_DEVICE memory has no online page. */
 	if (!page)
 		return;
 
@@ -62,7 +62,7 @@ static void count_child(struct census *census, unsigned long pfn)
 		census->histograms[census->nr * census->nr_nodes + page_to_nid(page)]++;
 }
 
-static void locate(struct mmshim_table *item, struct page *table)
+static void record_table_node(struct mmshim_table *item, struct page *table)
 {
 	item->node = page_to_nid(table);
 	item->count = 1;
@@ -71,7 +71,7 @@ static void locate(struct mmshim_table *item, struct page *table)
 		item->flags |= MMSHIM_TABLE_POOLED;
 }
 
-/* Returns false if the table has just gone. */
+/* Returns false if the PTE table has just been removed. */
 static bool count_ptes(struct census *census, pmd_t *pmdp)
 {
 	spinlock_t *ptl;	/* of the table */
@@ -81,7 +81,7 @@ static bool count_ptes(struct census *census, pmd_t *pmdp)
 	if (!table)
 		return false;
 
-	locate(&census->items[census->nr], virt_to_page(table));
+	record_table_node(&census->items[census->nr], virt_to_page(table));
 	for (i = 0; i < PTRS_PER_PTE; i++) {
 		pte_t pte = ptep_get(table + i);
 
@@ -133,7 +133,7 @@ static void count_p4ds(struct census *census, p4d_t *table, unsigned int nr)
 	}
 }
 
-/* Counts those on the lowest node that the cursor has not passed, if any. */
+/* Counts the deposited tables on the lowest node that the cursor has not passed, if any. */
 static bool count_deposits(struct census *census, pmd_t *table)
 {
 	struct mmshim_table *item = &census->items[census->nr];
@@ -149,7 +149,7 @@ static bool count_deposits(struct census *census, pmd_t *table)
 			if (nid < lowest || nid > item->node)
 				continue;
 			if (nid < item->node) {
-				locate(item, page);
+				record_table_node(item, page);
 				continue;
 			}
 			item->count++;
@@ -196,7 +196,7 @@ static bool add_item(struct census *census, const struct mmshim_link *link,
 		.addr = ALIGN_DOWN(census->region, mmshim_level_span(level)),
 		.level = level,
 	};
-	locate(item, virt_to_page(link->table));
+	record_table_node(item, virt_to_page(link->table));
 	if (level > MMSHIM_LEVEL_PUD || mmshim_table_shared(link, level))
 		item->flags |= MMSHIM_TABLE_UNMOVABLE;
 	if (link->under_leaf)
@@ -231,7 +231,7 @@ static bool report(struct census *census, unsigned int level)
 	return added;
 }
 
-/* Of the table that covers @addr, within the range. */
+/* The last region of the table that covers @addr, within the range. */
 static unsigned long last_region(struct census *census, unsigned long addr,
 				 unsigned int level)
 {
@@ -256,7 +256,7 @@ static unsigned long next_stop(struct census *census, unsigned long addr)
 	if (next >= last || level != MMSHIM_LEVEL_PMD)
 		return min(next, last);
 
-	/* It has no PTE tables, and its PMD table is not safe to read here. */
+	/* A hugetlb VMA has no PTE tables, and its PMD table is not safe to read here. */
 	if (is_vm_hugetlb_page(vma))
 		return min(vma->vm_end, last);
 
@@ -274,7 +274,7 @@ static unsigned int level_of(unsigned int step)
 }
 
 /* Adds at most one item, and moves the cursor on. */
-static void take_step(struct census *census)
+static void census_step(struct census *census)
 {
 	unsigned int level = level_of(census->step);
 	unsigned long after = census->region + PMD_SIZE;
@@ -308,7 +308,7 @@ static int count_chunk(struct census *census, unsigned int room)
 	if (fatal_signal_pending(current) || mmap_read_lock_killable(census->mm))
 		return -EINTR;
 	do {
-		take_step(census);
+		census_step(census);
 	} while (census->region < census->end && census->nr < room &&
 		 census->spent < budget && !mmap_lock_is_contended(census->mm));
 	mmap_read_unlock(census->mm);

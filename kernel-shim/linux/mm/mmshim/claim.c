@@ -25,13 +25,13 @@ static enum mmshim_status check_huge(struct vm_area_struct *vma, unsigned long a
 	return status;
 }
 
-/* The process has run on while the block was emptied, so look again. */
+/* mmap_lock was dropped while the block was emptied, so revalidate the VMA. */
 static enum mmshim_status place_in(struct mmshim_job *job, struct mm_struct *mm,
 				   struct folio *block, u32 flags)
 {
 	struct mmshim_loan loan = { .block = block, .zeroed = want_init_on_alloc(GFP_USER) };
 	struct mmshim_item *item = &job->placement.item;
-	struct mmshim_survey survey = {};
+	struct mmshim_region_info info = {};
 	struct vm_area_struct *vma;
 	enum mmshim_status status;
 
@@ -44,8 +44,8 @@ static enum mmshim_status place_in(struct mmshim_job *job, struct mm_struct *mm,
 		return status;
 	}
 
-	mmshim_survey(&survey, vma, item->addr, mm_find_pmd(mm, item->addr));
-	status = mmshim_place_loan(vma, &survey, item, &loan, flags);
+	mmshim_region_info(&info, vma, item->addr, mm_find_pmd(mm, item->addr));
+	status = mmshim_place_loan(vma, &info, item, &loan, flags);
 	if (status == MMSHIM_DONE)
 		mmshim_restore_mlock(block);
 	return status;
@@ -54,7 +54,7 @@ static enum mmshim_status place_in(struct mmshim_job *job, struct mm_struct *mm,
 static enum mmshim_status claim(struct mmshim_job *job, struct mm_struct *mm, u32 flags)
 {
 	unsigned long frame = job->placement.frame;
-	struct mmshim_eviction eviction = { .start = frame, .vacated = frame };
+	struct mmshim_eviction eviction = { .start = frame, .source_pfn = frame };
 	enum mmshim_status status;
 	struct folio *block;
 
@@ -73,16 +73,16 @@ static enum mmshim_status claim(struct mmshim_job *job, struct mm_struct *mm, u3
 
 /* An action for a batch, so it releases mmap_lock. */
 enum mmshim_status mmshim_place_claiming(struct vm_area_struct *vma,
-					 const struct mmshim_survey *survey,
+					 const struct mmshim_region_info *info,
 					 struct mmshim_item *item, u32 flags)
 {
-	bool huge = survey->region.page_shift == PMD_SHIFT;
+	bool huge = info->region.page_shift == PMD_SHIFT;
 	struct mmshim_job *job = mmshim_job_of(item);
 	struct page *first = pfn_to_online_page(job->placement.frame);
 	struct mm_struct *mm = vma->vm_mm;
 	enum mmshim_status status;
 
-	status = huge ? check_huge(vma, item->addr) : mmshim_may_collapse(vma, survey, item);
+	status = huge ? check_huge(vma, item->addr) : mmshim_may_collapse(vma, info, item);
 	/* A border between nodes can lie within a block. */
 	if (status == MMSHIM_DONE &&
 	    (!first || page_zone(first) != page_zone(first + BLOCK_FRAMES - 1)))

@@ -11,15 +11,15 @@
 #include "mmshim.h"
 
 /* Returns MMSHIM_DONE with the folio locked and referenced. */
-static enum mmshim_status grab(struct folio *folio, struct folio_walk *fw,
-			       struct vm_area_struct *vma)
+static enum mmshim_status trylock_for_split(struct folio *folio, struct folio_walk *fw,
+					    struct vm_area_struct *vma)
 {
 	if (fw->level != FW_LEVEL_PMD)
 		return MMSHIM_NOT_HUGE;
-	/* It would split, but give nothing back. */
+	/* Splitting an mlocked folio would free no zero-filled pages. */
 	if ((vma->vm_flags & VM_LOCKED) || folio_test_mlocked(folio))
 		return MMSHIM_LOCKED;
-	/* This cannot become true later: fork needs mmap_lock for writing. */
+	/* The folio cannot become shared later: fork needs mmap_lock for writing. */
 	if (folio_likely_mapped_shared(folio))
 		return MMSHIM_SHARED;
 	if (!folio_trylock(folio))
@@ -39,14 +39,14 @@ static enum mmshim_status split(struct vm_area_struct *vma, unsigned long addr)
 	folio = folio_walk_start(&fw, vma, addr, 0);
 	if (!folio)
 		return MMSHIM_BUSY;
-	status = grab(folio, &fw, vma);
+	status = trylock_for_split(folio, &fw, vma);
 	folio_walk_end(&fw, vma);
 	if (status != MMSHIM_DONE)
 		return status;
 
 	err = split_folio(folio);
 	folio_unlock(folio);
-	/* Let the first page go as the split let go of the others. */
+	/* Release the head page as the split released the tail pages. */
 	free_page_and_swap_cache(&folio->page);
 
 	switch (err) {
@@ -62,18 +62,18 @@ static enum mmshim_status split(struct vm_area_struct *vma, unsigned long addr)
 }
 
 static enum mmshim_status demote(struct vm_area_struct *vma,
-				 const struct mmshim_survey *survey,
+				 const struct mmshim_region_info *info,
 				 struct mmshim_item *item, u32 flags)
 {
 	enum mmshim_status status = MMSHIM_NOT_HUGE;
 	struct mm_struct *mm = vma->vm_mm;
-	struct mmshim_survey after = {};
+	struct mmshim_region_info after = {};
 
-	if (survey->region.page_shift == PMD_SHIFT)
+	if (info->region.page_shift == PMD_SHIFT)
 		status = split(vma, item->addr);
 
 	if (status == MMSHIM_DONE) {
-		mmshim_survey(&after, vma, item->addr, mm_find_pmd(mm, item->addr));
+		mmshim_region_info(&after, vma, item->addr, mm_find_pmd(mm, item->addr));
 		item->pages = after.zero_mapped;
 	}
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Replacing the spare PTE tables that a PMD table keeps for its huge pages.
+ * Replacing the PTE tables deposited by pgtable_trans_huge_deposit().
  *
  * Nothing walks them and they hold nothing, so the PMD table's lock is enough.
  */
@@ -9,8 +9,8 @@
 
 #include "table.h"
 
-/* Returns the number of deposits that lie elsewhere, or -1 if there is none at all. */
-static int count_strays(const struct mmshim_target *target, const struct mmshim_migration *item)
+/* Returns the number of deposits that are misplaced, or -1 if there is none at all. */
+static int count_misplaced(const struct mmshim_target *target, const struct mmshim_migration *item)
 {
 	struct mm_struct *mm = target->mm;
 	struct page *first, *page;
@@ -27,10 +27,10 @@ static int count_strays(const struct mmshim_target *target, const struct mmshim_
 	return first ? nr : -1;
 }
 
-/* Replaces strays with pages of @fresh while those last, and puts them on @strays. */
-static void replace(const struct mmshim_target *target, pmd_t *table,
-		    struct mmshim_migration *item, struct list_head *fresh,
-		    struct list_head *strays)
+/* Replaces misplaced deposits from @fresh while it lasts, and lists them on @misplaced. */
+static void replace_deposits(const struct mmshim_target *target, pmd_t *table,
+			     struct mmshim_migration *item, struct list_head *fresh,
+			     struct list_head *misplaced)
 {
 	struct mm_struct *mm = target->mm;
 	struct page *page, *next;
@@ -42,7 +42,7 @@ static void replace(const struct mmshim_target *target, pmd_t *table,
 		if (mmshim_table_is_there(page, target, item->node) || list_empty(fresh)) {
 			list_add(&page->lru, &kept);
 		} else {
-			list_add(&page->lru, strays);
+			list_add(&page->lru, misplaced);
 			list_move(fresh->next, &kept);
 			item->moved++;
 		}
@@ -58,13 +58,13 @@ int mmshim_move_deposits(const struct mmshim_target *target,
 	struct mm_struct *mm = target->mm;
 	struct mmshim_link link;
 	struct page *page, *next;
-	LIST_HEAD(strays);
+	LIST_HEAD(misplaced);
 	LIST_HEAD(fresh);
 	int nr, err;
 
 	if (mmap_read_lock_killable(mm))
 		return -EINTR;
-	nr = count_strays(target, item);
+	nr = count_misplaced(target, item);
 	mmap_read_unlock(mm);
 	if (nr <= 0) {
 		item->status = nr ? MMSHIM_UNMAPPED : MMSHIM_ALREADY_THERE;
@@ -82,16 +82,16 @@ int mmshim_move_deposits(const struct mmshim_target *target,
 	err = mmap_read_lock_killable(mm);
 	if (!err) {
 		if (mmshim_find_table(&link, mm, item->addr, MMSHIM_LEVEL_DEPOSIT))
-			replace(target, link.table, item, &fresh, &strays);
+			replace_deposits(target, link.table, item, &fresh, &misplaced);
 		/* The process may have made or dropped huge pages since we counted. */
 		if (item->status == MMSHIM_DONE &&
-		    (!item->moved || count_strays(target, item) > 0))
+		    (!item->moved || count_misplaced(target, item) > 0))
 			item->status = MMSHIM_BUSY;
 		mmap_read_unlock(mm);
 	}
 
-	list_splice(&fresh, &strays);
-	list_for_each_entry_safe(page, next, &strays, lru)
+	list_splice(&fresh, &misplaced);
+	list_for_each_entry_safe(page, next, &misplaced, lru)
 		mmshim_free_table(mm, page, item->level);
 	return err;
 }

@@ -95,8 +95,8 @@ static bool is_evacuated(struct mmshim_destinations *to, unsigned long frame)
 	return frame >= to->start && frame < to->end;
 }
 
-static bool zone_suits(struct mmshim_destinations *to, struct zone *zone,
-		       unsigned int order)
+static bool zone_is_suitable(struct mmshim_destinations *to, struct zone *zone,
+			     unsigned int order)
 {
 	enum zone_type highest = gfp_zone(gfp_for(to));
 
@@ -107,7 +107,7 @@ static bool zone_suits(struct mmshim_destinations *to, struct zone *zone,
 }
 
 /*
- * Try the place at @frame. Sets @step to the order of what lies there, which
+ * Try to allocate at @frame. Sets @step to the order of the page there, which
  * is read without a lock and so only says how far to skip.
  */
 static struct folio *try_frame(struct mmshim_destinations *to, unsigned long frame,
@@ -129,9 +129,9 @@ static struct folio *try_frame(struct mmshim_destinations *to, unsigned long fra
 
 	*step = umin(buddy_order_unsafe(page), MAX_PAGE_ORDER);
 	if (*step < order || (*step >= HPAGE_PMD_ORDER && !break_blocks) ||
-	    !zone_suits(to, page_zone(page), order))
+	    !zone_is_suitable(to, page_zone(page), order))
 		return NULL;
-	/* As in compaction, the gaps in the kernel's blocks stay the kernel's. */
+	/* As in compaction, take no free pages from a pageblock that is not MIGRATE_MOVABLE. */
 	if (*step < pageblock_order && get_pageblock_migratetype(page) != MIGRATE_MOVABLE)
 		return NULL;
 
@@ -182,12 +182,12 @@ static struct folio *alloc_anywhere(struct mmshim_destinations *to,
 	struct folio *folio;
 	LIST_HEAD(inside);
 
-	if (!to->repaid && mmshim_node_short(to->zone->zone_pgdat, gfp_zone(gfp), BIT(order)))
+	if (!to->for_eviction && mmshim_node_short(to->zone->zone_pgdat, gfp_zone(gfp), BIT(order)))
 		return NULL;
 
 	folio = __folio_alloc_node(gfp, order, zone_to_nid(to->zone));
 	/* An eviction's range is at most a block, so the allocator soon runs out of it. */
-	while (to->repaid && folio && is_evacuated(to, folio_pfn(folio))) {
+	while (to->for_eviction && folio && is_evacuated(to, folio_pfn(folio))) {
 		list_add(&folio->lru, &inside);
 		folio = __folio_alloc_node(gfp, order, zone_to_nid(to->zone));
 	}
@@ -195,7 +195,7 @@ static struct folio *alloc_anywhere(struct mmshim_destinations *to,
 	if (!folio || !is_evacuated(to, folio_pfn(folio)))
 		return folio;
 
-	/* It would be offered again, and keeping it would hide it from reclaim. */
+	/* The allocator would return this folio again, and holding it hides it from reclaim. */
 	folio_put(folio);
 	return alloc_in_targets(to, order);
 }

@@ -15,8 +15,8 @@ struct mmshim_cursor {
  * struct mmshim_destinations - where the pages of one evacuation go
  * @start: the first frame that is being evacuated
  * @end: the frame after the last
- * @zone: the zone that pages are leaving just now
- * @repaid: whether as much memory as they take is about to be freed
+ * @zone: the zone being evacuated
+ * @for_eviction: whether the move frees as much as it takes, so the watermark check is skipped
  * @used: pages that were handed to migration and not handed back
  * @cursors: by order
  * @spare: by order, folios that are allocated and not in use
@@ -27,7 +27,7 @@ struct mmshim_destinations {
 	unsigned long start;
 	unsigned long end;
 	struct zone *zone;
-	bool repaid;
+	bool for_eviction;
 	unsigned int used;
 	struct mmshim_cursor cursors[HPAGE_PMD_ORDER + 1];
 	struct list_head spare[HPAGE_PMD_ORDER + 1];

@@ -76,30 +76,30 @@ struct mm_struct *mmshim_get_mm(int pidfd)
 	return mm;
 }
 
-/* If the process died meanwhile, spare the manager its teardown. */
+/* If the process died meanwhile, do not run exit_mmap() in the manager's context. */
 void mmshim_put_mm(struct mm_struct *mm)
 {
 	mmput_async(mm);
 }
 
-/* Our reference holds up its teardown, which an OOM kill may be waiting for. */
+/* Our reference delays exit_mmap(), which an OOM kill may be waiting for. */
 bool mmshim_mm_is_dying(struct mm_struct *mm)
 {
 	return atomic_read(&mm->mm_users) == 1 ||
 	       test_bit(MMF_OOM_REAP_QUEUED, &mm->flags);
 }
 
-static int check_size(u32 size, size_t known)
+static int check_size(u32 size, size_t kernel_size)
 {
-	if (size < known)
+	if (size < kernel_size)
 		return -EINVAL;
 	return size > PAGE_SIZE ? -E2BIG : 0;
 }
 
 int mmshim_array_init(struct mmshim_array *array, u64 base, u32 nr_items,
-		      u32 item_size, size_t known)
+		      u32 item_size, size_t kernel_size)
 {
-	int err = check_size(item_size, known);
+	int err = check_size(item_size, kernel_size);
 
 	if (err)
 		return err;
@@ -110,13 +110,13 @@ int mmshim_array_init(struct mmshim_array *array, u64 base, u32 nr_items,
 
 	array->base = u64_to_user_ptr(base);
 	array->stride = item_size;
-	array->known = known;
+	array->kernel_size = kernel_size;
 	return access_ok(array->base, nr_items * array->stride) ? 0 : -EFAULT;
 }
 
 int mmshim_array_get(const struct mmshim_array *array, u32 index, void *item)
 {
-	return copy_struct_from_user(item, array->known,
+	return copy_struct_from_user(item, array->kernel_size,
 				     array->base + index * array->stride,
 				     array->stride);
 }
@@ -126,8 +126,8 @@ int mmshim_array_put(const struct mmshim_array *array, u32 index,
 {
 	void __user *to = array->base + index * array->stride;
 
-	if (copy_to_user(to, item, array->known) ||
-	    clear_user(to + array->known, array->stride - array->known))
+	if (copy_to_user(to, item, array->kernel_size) ||
+	    clear_user(to + array->kernel_size, array->stride - array->kernel_size))
 		return -EFAULT;
 	return 0;
 }
@@ -203,7 +203,7 @@ static long mmshim_ioctl(struct file *file, unsigned int cmd,
 {
 	struct mmshim_client *client = file->private_data;
 	void __user *user = (void __user *)address;
-	size_t known = arg_size(cmd);
+	size_t kernel_size = arg_size(cmd);
 	union mmshim_arg arg;
 	u32 size;
 	int err;
@@ -211,13 +211,13 @@ static long mmshim_ioctl(struct file *file, unsigned int cmd,
 	/* The descriptor may have been passed on, or outlived a setuid(). */
 	if (!capable(CAP_SYS_ADMIN))
 		return -EPERM;
-	if (!known)
+	if (!kernel_size)
 		return -ENOTTY;
 
 	if (get_user(size, (u32 __user *)user))
 		return -EFAULT;
-	err = check_size(size, known) ?:
-	      copy_struct_from_user(&arg, known, user, size);
+	err = check_size(size, kernel_size) ?:
+	      copy_struct_from_user(&arg, kernel_size, user, size);
 	if (err)
 		return err;
 
@@ -287,7 +287,7 @@ static long mmshim_ioctl(struct file *file, unsigned int cmd,
 		break;
 	case MMSHIM_IOC_GOVERN:
 		err = mmshim_govern(client, &arg.govern);
-		/* Only a limit has an output. */
+		/* Only MMSHIM_GOVERN_LIMIT_FAULTS has an output. */
 		if (!(arg.govern.flags & MMSHIM_GOVERN_LIMIT_FAULTS))
 			return err;
 		break;
@@ -295,7 +295,7 @@ static long mmshim_ioctl(struct file *file, unsigned int cmd,
 
 	/* An interrupted call still reports how far it came. */
 	if ((!err || err == -EINTR || err == -ESRCH) &&
-	    copy_to_user(user, &arg, known))
+	    copy_to_user(user, &arg, kernel_size))
 		return -EFAULT;
 	return err;
 }

@@ -19,7 +19,7 @@
 #include "destination.h"
 #include "trade.h"
 
-/* For pages that are in transit, or were split on the way. */
+/* Retries, for pages that are briefly isolated or were split during migration. */
 #define MAX_ROUNDS	5
 
 struct evacuation {
@@ -39,7 +39,7 @@ bool mmshim_block_can_be_had(unsigned long frame, const struct mmshim_census *ce
 	       page_zone(pfn_to_page(frame + BLOCK_FRAMES - 1));
 }
 
-static bool range_can_be_had(struct evacuation *ev)
+static bool range_is_movable(struct evacuation *ev)
 {
 	DECLARE_BITMAP(held, GIGABYTE_BLOCKS);
 	struct mmshim_census census;
@@ -49,7 +49,7 @@ static bool range_can_be_had(struct evacuation *ev)
 		if (mmshim_pool_holds(ev->pool, frame))
 			continue;
 
-		/* Only now, or a block that we have just lost would be another's. */
+		/* Read this second, or a block just reclaimed from us would look like another's. */
 		mmshim_pools_held(frame / GIGABYTE_FRAMES, held);
 		mmshim_count_block(&census, frame);
 		if (test_bit(mmshim_block_index(frame), held) ||
@@ -62,9 +62,9 @@ static bool range_can_be_had(struct evacuation *ev)
 
 /*
  * Holding one more block takes that much from free memory, in the end, unless
- * the cache pays for it. A node that is full of cache always looks short.
+ * page cache is dropped for it. A node full of page cache is always near its watermarks.
  */
-static bool can_be_spared(struct page *page, u32 flags)
+static bool block_watermark_ok(struct page *page, u32 flags)
 {
 	struct zone *zone = page_zone(page);
 
@@ -76,7 +76,7 @@ static bool can_be_spared(struct page *page, u32 flags)
 				 ZONE_MOVABLE, 0);
 }
 
-static enum mmshim_status hold(struct evacuation *ev, struct folio *block)
+static enum mmshim_status add_to_reserve(struct evacuation *ev, struct folio *block)
 {
 	return mmshim_pool_add(ev->pool, block, false) ? MMSHIM_DONE : MMSHIM_NO_MEMORY;
 }
@@ -91,18 +91,18 @@ static void claim_free_blocks(struct evacuation *ev)
 	     frame < ev->arg->end && !fatal_signal_pending(current);
 	     frame += BLOCK_FRAMES) {
 		page = pfn_to_online_page(frame);
-		if (mmshim_pool_fix(ev->pool, frame) || !page || !can_be_spared(page, 0))
+		if (mmshim_pool_fix(ev->pool, frame) || !page || !block_watermark_ok(page, 0))
 			continue;
 
 		block = mmshim_alloc_at(page, HPAGE_PMD_ORDER, false);
 		if (block)
-			hold(ev, block);
+			add_to_reserve(ev, block);
 		cond_resched();
 	}
 }
 
 /* Isolates what it can of the block's pages, unless one is plainly pinned. */
-static enum mmshim_status gather(unsigned long frame, struct list_head *folios)
+static enum mmshim_status isolate_block_folios(unsigned long frame, struct list_head *folios)
 {
 	unsigned long end = frame + BLOCK_FRAMES;
 	bool pinned = false;
@@ -151,7 +151,7 @@ enum mmshim_status mmshim_migrate_away(struct mmshim_destinations *to,
 	    !mmshim_destinations_secure(to, HPAGE_PMD_ORDER))
 		return MMSHIM_NO_MEMORY;
 
-	/* The other modes wait for locks or I/O, beyond the reach of signals. */
+	/* The MIGRATE_SYNC modes wait uninterruptibly for locks or I/O. */
 	if (migrate_pages(folios, mmshim_destination_get, mmshim_destination_put,
 			  (unsigned long)to, MIGRATE_ASYNC,
 			  MR_CONTIG_RANGE, NULL) == -ENOMEM &&
@@ -168,7 +168,7 @@ static enum mmshim_status empty_block(struct mmshim_destinations *to, unsigned l
 	enum mmshim_status status;
 	LIST_HEAD(folios);
 
-	status = gather(frame, &folios);
+	status = isolate_block_folios(frame, &folios);
 	if (status == MMSHIM_DONE && dropped)
 		*dropped += drop_clean(to->zone, &folios);
 	if (status == MMSHIM_DONE && !list_empty(&folios))
@@ -218,7 +218,8 @@ static enum mmshim_status try_block(struct evacuation *ev, unsigned long frame,
 	u32 *dropped = ev->arg->flags & MMSHIM_EVACUATE_DROP_CLEAN ? &ev->arg->dropped : NULL;
 	struct folio *block;
 
-	return mmshim_take_block(ev->to, frame, may_move, dropped, &block) ?: hold(ev, block);
+	return mmshim_take_block(ev->to, frame, may_move, dropped, &block) ?:
+	       add_to_reserve(ev, block);
 }
 
 /* Returns MMSHIM_DONE also for a block that is left to a later call. */
@@ -239,7 +240,7 @@ static enum mmshim_status claim_block(struct evacuation *ev, unsigned long frame
 			return MMSHIM_DONE;
 		if (!mmshim_block_can_be_had(frame, &census))
 			status = MMSHIM_UNMOVABLE;
-		else if (!can_be_spared(pfn_to_page(frame), may_move ? ev->arg->flags : 0))
+		else if (!block_watermark_ok(pfn_to_page(frame), may_move ? ev->arg->flags : 0))
 			status = MMSHIM_NO_MEMORY;
 		else
 			status = try_block(ev, frame, may_move);
@@ -247,7 +248,7 @@ static enum mmshim_status claim_block(struct evacuation *ev, unsigned long frame
 		if (status == MMSHIM_DONE || status == MMSHIM_NO_MEMORY ||
 		    fatal_signal_pending(current))
 			break;
-		/* Whoever has a page in hand needs a moment to put it down. */
+		/* Give transient page references and locks time to be released. */
 		if (round)
 			schedule_timeout_killable(1);
 	}
@@ -269,7 +270,7 @@ static void add_trade(struct evacuation *ev, struct mmshim_trades *trades, unsig
 		return;
 
 	mmshim_destinations_begin_block(ev->to, frame);
-	if (can_be_spared(page, ev->arg->flags))
+	if (block_watermark_ok(page, ev->arg->flags))
 		to = mmshim_destination_get(from, (unsigned long)ev->to);
 	if (to)
 		trades->items[trades->nr++] = (struct mmshim_trade) { .from = from, .to = to };
@@ -277,7 +278,7 @@ static void add_trade(struct evacuation *ev, struct mmshim_trades *trades, unsig
 		folio_putback_lru(from);
 }
 
-/* Frees the blocks that are one huge page, in batches. What resists comes up again. */
+/* Frees the blocks that are one huge page, in batches. claim_block() retries failures. */
 static void trade_huge_pages(struct evacuation *ev)
 {
 	struct mmshim_trades *trades __free(kfree) = kmalloc(sizeof(*trades), GFP_KERNEL);
@@ -306,7 +307,7 @@ static enum mmshim_status evacuate(struct evacuation *ev)
 	enum mmshim_status status = MMSHIM_DONE;
 	unsigned long frame;
 
-	if (ev->arg->max_copied && !range_can_be_had(ev))
+	if (ev->arg->max_copied && !range_is_movable(ev))
 		return MMSHIM_UNMOVABLE;
 
 	claim_free_blocks(ev);

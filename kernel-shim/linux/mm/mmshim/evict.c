@@ -3,7 +3,7 @@
  * Migrating occupants out of the way, to free memory on their node.
  *
  * The page that takes their place leaves its own frames free, so unlike an
- * evacuation this may go on until memory is down to its lowest watermark.
+ * evacuation this may go on until memory is down to its min watermark.
  */
 #include <linux/migrate.h>
 #include <linux/sched/signal.h>
@@ -20,7 +20,7 @@ static struct mmshim_destinations *destinations_outside(unsigned long start,
 
 	if (IS_ERR(to))
 		return NULL;
-	to->repaid = true;
+	to->for_eviction = true;
 	mmshim_destinations_begin_block(to, start);
 	return to;
 }
@@ -36,7 +36,7 @@ static enum mmshim_status take_block(struct mmshim_destinations *to, struct foli
 			lru_add_drain_all();
 		else
 			lru_add_drain();
-		/* From a CPU's list, the block's own frames would be offered to us. */
+		/* From a per-CPU list, the block's own pages would be allocated as targets. */
 		drain_all_pages(to->zone);
 
 		mmshim_count_block(&census, to->start);
@@ -86,7 +86,7 @@ static void make_room_for_huge_page(struct mmshim_eviction *eviction,
 	if (mmshim_destinations_secure(to, HPAGE_PMD_ORDER))
 		return;
 
-	frame = find_emptiest_block(to, eviction->vacated) ?:
+	frame = find_emptiest_block(to, eviction->source_pfn) ?:
 		find_emptiest_block(to, to->start);
 	scattered = frame ? destinations_outside(frame, frame + BLOCK_FRAMES) : NULL;
 	if (!scattered)

@@ -19,17 +19,17 @@
 #include "../internal.h"
 #include "move.h"
 
-/* The bytes in flight, which lie on the stack. */
-#define PIECE	512
+/* The size of the bounce buffer, which is on the stack. */
+#define CHUNK_BYTES	512
 
-/* What describes the data rather than the frame. Both folios are up to date. */
+/* The page flags that describe the data rather than the frame. Both folios are up to date. */
 #define DATA_FLAGS	(BIT(PG_referenced) | BIT(PG_dirty) | BIT(PG_active) |	   \
 			 BIT(PG_unevictable) | BIT(PG_workingset) | BIT(PG_reclaim) | \
 			 BIT(PG_swapbacked) | BIT(PG_young) | BIT(PG_idle) |	   \
 			 LRU_REFS_MASK)
 
-/* The data of one side, wherever it lies. */
-struct party {
+/* One folio's data, with its source and destination. */
+struct side {
 	struct folio *from;
 	struct folio *to;
 	struct anon_vma *anon_vma;
@@ -37,8 +37,8 @@ struct party {
 	bool partially_mapped;
 };
 
-/* As in migration, a page goes where pins are unwelcome only from such a place. */
-static bool frame_suits(struct folio *frame, struct folio *occupant)
+/* As in migration, a page goes to ZONE_MOVABLE or CMA only if it came from such memory. */
+static bool can_migrate_to(struct folio *frame, struct folio *occupant)
 {
 	return folio_nid(frame) == folio_nid(occupant) &&
 	       !is_migrate_isolate_page(&frame->page) &&
@@ -52,21 +52,21 @@ bool mmshim_exchangeable(struct folio *source, struct folio *occupant)
 	return folio_test_anon(occupant) && !folio_test_ksm(occupant) &&
 	       folio_order(occupant) == folio_order(source) &&
 	       (!folio_test_large(occupant) || mmshim_folio_huge(occupant)) &&
-	       folio_mapcount(occupant) == 1 && frame_suits(source, occupant);
+	       folio_mapcount(occupant) == 1 && can_migrate_to(source, occupant);
 }
 
-/* On a memory error, both pieces are left as they were. */
-static bool swap_piece(void *a, void *b)
+/* On a memory error, both chunks are left as they were. */
+static bool swap_chunk(void *a, void *b)
 {
-	u8 saved[PIECE];
+	u8 saved[CHUNK_BYTES];
 
-	if (copy_mc_to_kernel(saved, a, PIECE))
+	if (copy_mc_to_kernel(saved, a, CHUNK_BYTES))
 		return false;
-	if (copy_mc_to_kernel(a, b, PIECE)) {
-		memcpy(a, saved, PIECE);
+	if (copy_mc_to_kernel(a, b, CHUNK_BYTES)) {
+		memcpy(a, saved, CHUNK_BYTES);
 		return false;
 	}
-	memcpy(b, saved, PIECE);
+	memcpy(b, saved, CHUNK_BYTES);
 	return true;
 }
 
@@ -77,8 +77,8 @@ static bool swap_contents(struct folio *a, struct folio *b)
 	if (folio_contain_hwpoisoned_page(a) || folio_contain_hwpoisoned_page(b))
 		return false;
 
-	for (done = 0; done < folio_size(a); done += PIECE) {
-		if (!swap_piece(folio_address(a) + done, folio_address(b) + done))
+	for (done = 0; done < folio_size(a); done += CHUNK_BYTES) {
+		if (!swap_chunk(folio_address(a) + done, folio_address(b) + done))
 			goto undo;
 		if (done && PAGE_ALIGNED(done))
 			cond_resched();
@@ -86,15 +86,15 @@ static bool swap_contents(struct folio *a, struct folio *b)
 	return true;
 
 undo:
-	/* A second memory error must not keep the other pieces from going back. */
+	/* A second memory error must not keep the other chunks from going back. */
 	while (done) {
-		done -= PIECE;
-		WARN_ON_ONCE(!swap_piece(folio_address(a) + done, folio_address(b) + done));
+		done -= CHUNK_BYTES;
+		WARN_ON_ONCE(!swap_chunk(folio_address(a) + done, folio_address(b) + done));
 	}
 	return false;
 }
 
-static void swap_identities(struct folio *a, struct folio *b)
+static void swap_metadata(struct folio *a, struct folio *b)
 {
 	unsigned long a_flags = READ_ONCE(a->flags), b_flags = READ_ONCE(b->flags);
 	struct address_space *a_mapping = a->mapping;
@@ -114,23 +114,23 @@ static void swap_identities(struct folio *a, struct folio *b)
 }
 
 /*
- * Returns whether the folio is ours alone. It then leaves its cgroup's split
- * queue, and sheds what its migration entries will bring back.
+ * Returns whether we hold the only reference. The folio then leaves the deferred
+ * split queue, and loses the flags that remove_migration_ptes() will restore.
  */
-static bool detach(struct party *party)
+static bool detach(struct side *side)
 {
-	struct folio *folio = party->from;
+	struct folio *folio = side->from;
 	long i;
 
 	if (folio_mapped(folio) || !folio_ref_freeze(folio, 1))
 		return false;
 	if (folio_test_large(folio)) {
-		party->partially_mapped = folio_test_partially_mapped(folio);
-		party->queued = folio_unqueue_deferred_split(folio);
+		side->partially_mapped = folio_test_partially_mapped(folio);
+		side->queued = folio_unqueue_deferred_split(folio);
 	}
 	folio_ref_unfreeze(folio, 1);
 
-	/* Either can be left over from a munlock() or munmap() that raced with us. */
+	/* PG_mlocked or PG_anon_exclusive can be left over from a racing munlock() or munmap(). */
 	if (folio_test_clear_mlocked(folio))
 		zone_stat_sub_folio(folio, NR_MLOCK);
 	for (i = 0; i < folio_nr_pages(folio); i++)
@@ -164,22 +164,22 @@ void mmshim_restore_mlock(struct folio *folio)
 		rmap_walk(folio, &control);
 }
 
-static void remap(struct party *party)
+static void remap(struct side *side)
 {
 	/* mlock counts only what is on an LRU list. */
-	folio_add_lru(party->to);
+	folio_add_lru(side->to);
 	lru_add_drain();
 
-	/* Once it is mapped, an unmap may queue it as partially mapped. */
-	if (party->queued)
-		deferred_split_folio(party->to, party->partially_mapped);
+	/* Requeue first: once the folio is mapped, an unmap may queue it as partially mapped. */
+	if (side->queued)
+		deferred_split_folio(side->to, side->partially_mapped);
 
-	remove_migration_ptes(party->from, party->to, 0);
-	mmshim_restore_mlock(party->to);
+	remove_migration_ptes(side->from, side->to, 0);
+	mmshim_restore_mlock(side->to);
 }
 
-/* Both are locked and isolated, and that is our only reference. */
-static enum mmshim_status exchange(struct party *a, struct party *b)
+/* Both folios are locked and isolated, and that is our only reference. */
+static enum mmshim_status exchange(struct side *a, struct side *b)
 {
 	enum mmshim_status status = MMSHIM_DONE;
 
@@ -192,7 +192,7 @@ static enum mmshim_status exchange(struct party *a, struct party *b)
 		status = MMSHIM_UNMOVABLE;
 
 	if (status == MMSHIM_DONE) {
-		swap_identities(a->from, b->from);
+		swap_metadata(a->from, b->from);
 		swap(a->to, b->to);
 	}
 	remap(a);
@@ -200,8 +200,8 @@ static enum mmshim_status exchange(struct party *a, struct party *b)
 	return status;
 }
 
-/* What the caller saw before it had the lock may have changed. */
-static enum mmshim_status check(struct folio *folio)
+/* Repeats the caller's checks under the folio lock. */
+static enum mmshim_status check_exchange_folio(struct folio *folio)
 {
 	if (!folio_test_anon(folio) || folio_test_ksm(folio) ||
 	    folio_mapcount(folio) != 1 || folio_test_writeback(folio))
@@ -238,8 +238,8 @@ static bool isolate_both(struct folio *a, struct folio *b)
  */
 enum mmshim_status mmshim_exchange(struct folio *a, struct folio *b)
 {
-	struct party first = { .from = a, .to = a }, second = { .from = b, .to = b };
-	enum mmshim_status status = check(a) ?: check(b);
+	struct side first = { .from = a, .to = a }, second = { .from = b, .to = b };
+	enum mmshim_status status = check_exchange_folio(a) ?: check_exchange_folio(b);
 
 	if (status != MMSHIM_DONE)
 		return status;

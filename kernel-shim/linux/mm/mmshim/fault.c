@@ -27,8 +27,8 @@ struct reserve_fault {
 };
 
 /* Ends the loans, and returns whether the blocks were mapped. */
-static bool settle(struct reserve_fault *fault, const struct mmshim_install *install,
-		   enum mmshim_status status)
+static bool end_install(struct reserve_fault *fault, const struct mmshim_install *install,
+			enum mmshim_status status)
 {
 	struct folio *block;
 	unsigned int i;
@@ -56,8 +56,8 @@ static bool fill_region(struct reserve_fault *fault, gfp_t gfp)
 	install.first = mmshim_pool_lend_loose(fault->pool, fault->nid,
 					       fault->highest, true);
 	return install.first &&
-	       settle(fault, &install,
-		      mmshim_install(vmf->vma, vmf->address & PMD_MASK, vmf->pmd, &install));
+	       end_install(fault, &install,
+			   mmshim_install(vmf->vma, vmf->address & PMD_MASK, vmf->pmd, &install));
 }
 
 static pmd_t *table_of(struct vm_fault *vmf)
@@ -97,10 +97,11 @@ static bool fill_gigabyte(struct reserve_fault *fault)
 	if (!install.first)
 		return false;
 	if (!mmshim_grant_blocks(vmf->vma->vm_mm, GIGABYTE_BLOCKS))
-		return settle(fault, &install, MMSHIM_FAILED);
+		return end_install(fault, &install, MMSHIM_FAILED);
 
-	return settle(fault, &install,
-		      mmshim_install(vmf->vma, vmf->address & PUD_MASK, table_of(vmf), &install));
+	return end_install(fault, &install,
+			   mmshim_install(vmf->vma, vmf->address & PUD_MASK, table_of(vmf),
+					  &install));
 }
 
 static bool try_gigabyte(struct reserve_fault *fault)

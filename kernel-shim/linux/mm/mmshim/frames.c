@@ -24,7 +24,7 @@ unsigned long mmshim_nr_gigabytes(void)
 
 /*
  * Returns the counter that @page belongs in, judging much as
- * has_unmovable_pages() does, and the order of the run that shares its fate.
+ * has_unmovable_pages() does, and the order of the buddy or compound page it is in.
  */
 static unsigned int *classify(struct mmshim_census *counts, struct page *page,
 			      unsigned int *order)
@@ -58,7 +58,7 @@ static unsigned int *classify(struct mmshim_census *counts, struct page *page,
 	    page_zonenum(page) == ZONE_MOVABLE)
 		return &counts->movable;
 
-	/* Reclaim or migration has it off its LRU list, or it is just being read. */
+	/* Reclaim or migration has isolated the folio, or it is being read in. */
 	if (READ_ONCE(head->mapping) &&
 	    (folio_test_swapbacked(page_folio(page)) || PageUptodate(head) || PageLocked(head)))
 		return &counts->movable;
@@ -82,7 +82,7 @@ static bool is_clean_cache(struct folio *folio, unsigned int order)
 	       folio_ref_count(folio) <= BIT(order) + folio_test_private(folio);
 }
 
-/* Is the block at @frame the upper half of a free run? */
+/* Is the block at @frame the upper half of a free MAX_PAGE_ORDER page? */
 static bool in_free_run(unsigned long frame)
 {
 	struct page *first = pfn_to_page(ALIGN_DOWN(frame, MAX_ORDER_NR_PAGES));
@@ -90,13 +90,13 @@ static bool in_free_run(unsigned long frame)
 	return PageBuddy(first) && buddy_order_unsafe(first) == MAX_PAGE_ORDER;
 }
 
-/* The caller keeps memory online. A held block looks like any the kernel has. */
+/* The caller holds get_online_mems(). A block in a reserve counts as unmovable. */
 void mmshim_count_block(struct mmshim_census *census, unsigned long frame)
 {
 	struct page *page = pfn_to_online_page(frame);
 	unsigned int done, order, pages, *counter;
 
-	/* Memory comes and goes in units of at least a block. */
+	/* Memory hotplug works in units of at least a block. */
 	*census = (struct mmshim_census) { .node = NUMA_NO_NODE };
 	if (!page)
 		return;
@@ -171,7 +171,7 @@ int mmshim_frames(struct mmshim_frames *arg)
 				arg->item_size, offsetof(struct mmshim_gigabyte, held));
 	if (err)
 		return err;
-	array.known = umin(arg->item_size, sizeof(counts));
+	array.kernel_size = umin(arg->item_size, sizeof(counts));
 	arg->nr_done = 0;
 
 	/* Pages on their way to an LRU list would look unmovable. */

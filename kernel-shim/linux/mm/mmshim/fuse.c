@@ -2,9 +2,9 @@
 /*
  * Making a huge page of base pages that already lie in one block, in order.
  *
- * The page table is unhooked as for a collapse. Then each page is frozen and
- * stripped as if it were freed, and the block is prepared as if it were
- * allocated. So whoever walks frames without a reference sees nothing that the
+ * The PMD is cleared as for a collapse. Then each page's refcount is frozen and
+ * it is reset as if it were freed, and the block is prepared as if it were
+ * allocated. So a PFN walker that holds no reference sees nothing that the
  * page allocator would not show it too.
  */
 #include <linux/highmem.h>
@@ -43,9 +43,9 @@ static unsigned long nth_addr(struct fusion *fusion, unsigned int i)
 	return fusion->item->addr + i * PAGE_SIZE;
 }
 
-/* Notes the holes. Large folios are split, but only once all has been seen. */
-static enum mmshim_status inspect(struct fusion *fusion, struct vm_area_struct *vma,
-				  bool split)
+/* Notes the holes. Large folios are split, but only after a first pass has checked every PTE. */
+static enum mmshim_status scan_ptes(struct fusion *fusion, struct vm_area_struct *vma,
+				    bool split)
 {
 	enum mmshim_status status;
 	struct folio *folio;
@@ -90,12 +90,12 @@ static enum mmshim_status find_holes(struct fusion *fusion)
 		return MMSHIM_BUSY;
 	vma = vma_lookup(fusion->mm, fusion->item->addr);
 	status = mmshim_check_vma(vma, fusion->item->addr + PMD_SIZE) ?:
-		 inspect(fusion, vma, false);
+		 scan_ptes(fusion, vma, false);
 	fusion->nr_holes = bitmap_weight(fusion->holes, BLOCK_FRAMES);
 	if (status == MMSHIM_DONE && fusion->nr_holes > fusion->item->max_holes)
 		status = MMSHIM_TOO_MANY_HOLES;
 	if (status == MMSHIM_DONE && fusion->has_large)
-		status = inspect(fusion, vma, true);
+		status = scan_ptes(fusion, vma, true);
 	mmap_read_unlock(fusion->mm);
 	return status;
 }
@@ -164,8 +164,8 @@ static enum mmshim_status prepare_holes(struct fusion *fusion, u32 flags)
 }
 
 /* Locks, isolates and freezes a page, and removes it from the rmap. */
-static enum mmshim_status seize_mapped(struct folio *folio, struct vm_area_struct *vma,
-				       unsigned long addr)
+static enum mmshim_status freeze_mapped_page(struct folio *folio, struct vm_area_struct *vma,
+					     unsigned long addr)
 {
 	enum mmshim_status status = MMSHIM_BUSY;
 
@@ -186,7 +186,7 @@ static enum mmshim_status seize_mapped(struct folio *folio, struct vm_area_struc
 	if (!folio_isolate_lru(folio))
 		goto unlock;
 
-	/* munlock takes a reference, so this cannot wait until it is frozen. */
+	/* munlock takes a reference, so this cannot wait until the refcount is frozen. */
 	folio_remove_rmap_pte(folio, &folio->page, vma);
 	if (vma->vm_flags & VM_LOCKED)
 		mlock_drain_local();
@@ -200,8 +200,8 @@ unlock:
 	return status;
 }
 
-static enum mmshim_status seize(struct fusion *fusion, struct vm_area_struct *vma,
-				unsigned int i, pte_t entry)
+static enum mmshim_status freeze_subpage(struct fusion *fusion, struct vm_area_struct *vma,
+					 unsigned int i, pte_t entry)
 {
 	bool hole = pte_none(entry) || (pte_present(entry) && is_zero_pfn(pte_pfn(entry)));
 	struct page *page = pfn_to_page(fusion->frame + i);
@@ -214,10 +214,10 @@ static enum mmshim_status seize(struct fusion *fusion, struct vm_area_struct *vm
 
 	if (hole)
 		return page_ref_freeze(page, 1) ? MMSHIM_DONE : MMSHIM_BUSY;
-	return seize_mapped(page_folio(page), vma, nth_addr(fusion, i));
+	return freeze_mapped_page(page_folio(page), vma, nth_addr(fusion, i));
 }
 
-static void let_go(struct fusion *fusion, struct vm_area_struct *vma, unsigned int i)
+static void unfreeze_subpage(struct fusion *fusion, struct vm_area_struct *vma, unsigned int i)
 {
 	struct folio *folio = nth_folio(fusion, i);
 
@@ -235,7 +235,7 @@ static void let_go(struct fusion *fusion, struct vm_area_struct *vma, unsigned i
 }
 
 /* A folio has one cgroup, and charges cannot move once we are committed. */
-static bool one_cgroup(struct fusion *fusion)
+static bool same_memcg(struct fusion *fusion)
 {
 	unsigned int i;
 
@@ -245,27 +245,27 @@ static bool one_cgroup(struct fusion *fusion)
 	return true;
 }
 
-static enum mmshim_status seize_all(struct fusion *fusion, struct vm_area_struct *vma,
-				    pte_t *table)
+static enum mmshim_status freeze_subpages(struct fusion *fusion, struct vm_area_struct *vma,
+					  pte_t *table)
 {
 	enum mmshim_status status = MMSHIM_DONE;
-	unsigned int seized;
+	unsigned int nr_frozen;
 
-	for (seized = 0; seized < BLOCK_FRAMES; seized++) {
-		status = seize(fusion, vma, seized, ptep_get(table + seized));
+	for (nr_frozen = 0; nr_frozen < BLOCK_FRAMES; nr_frozen++) {
+		status = freeze_subpage(fusion, vma, nr_frozen, ptep_get(table + nr_frozen));
 		if (status != MMSHIM_DONE)
 			break;
 	}
-	if (status == MMSHIM_DONE && !one_cgroup(fusion))
+	if (status == MMSHIM_DONE && !same_memcg(fusion))
 		status = MMSHIM_SCATTERED;
 
-	while (status != MMSHIM_DONE && seized--)
-		let_go(fusion, vma, seized);
+	while (status != MMSHIM_DONE && nr_frozen--)
+		unfreeze_subpage(fusion, vma, nr_frozen);
 	return status;
 }
 
-/* What freeing would do to a page's descriptor. Its charge stays. */
-static void strip(struct folio *folio, bool keep_cgroup)
+/* Resets the struct page as free_pages_prepare() would, but keeps its memcg charge. */
+static void reset_subpage(struct folio *folio, bool keep_cgroup)
 {
 	struct page *page = &folio->page;
 
@@ -286,7 +286,7 @@ static void strip(struct folio *folio, bool keep_cgroup)
 	pgalloc_tag_sub(page, 1);
 }
 
-static struct folio *form_block_noprof(struct page *head)
+static struct folio *prep_huge_folio_noprof(struct page *head)
 {
 	prep_compound_page(head, HPAGE_PMD_ORDER);
 	set_page_owner(head, HPAGE_PMD_ORDER, GFP_TRANSHUGE_LIGHT);
@@ -296,7 +296,7 @@ static struct folio *form_block_noprof(struct page *head)
 	return page_folio(head);
 }
 
-/* There is no way back from here. */
+/* Turns the frozen pages into one PMD-order folio. This cannot be undone. */
 static struct folio *merge(struct fusion *fusion, pte_t *table)
 {
 	unsigned int i;
@@ -308,17 +308,17 @@ static struct folio *merge(struct fusion *fusion, pte_t *table)
 			ksm_might_unmap_zero_page(fusion->mm, entry);
 			ptep_clear(fusion->mm, nth_addr(fusion, i), table + i);
 		}
-		strip(nth_folio(fusion, i), i == 0);
+		reset_subpage(nth_folio(fusion, i), i == 0);
 	}
 
 	fusion->item->pages = fusion->nr_holes;
 	add_mm_counter(fusion->mm, MM_ANONPAGES, bitmap_weight(fusion->claimed, BLOCK_FRAMES));
 	bitmap_zero(fusion->claimed, BLOCK_FRAMES);
-	return alloc_hooks(form_block_noprof(pfn_to_page(fusion->frame)));
+	return alloc_hooks(prep_huge_folio_noprof(pfn_to_page(fusion->frame)));
 }
 
 /* After this, no CPU, guest or GUP-fast reaches the pages through the table. */
-static pmd_t unhook_table(struct vm_area_struct *vma, unsigned long addr, pmd_t *pmd)
+static pmd_t clear_pmd_and_flush(struct vm_area_struct *vma, unsigned long addr, pmd_t *pmd)
 {
 	struct mmu_notifier_range range;
 	spinlock_t *ptl;	/* of the PMD */
@@ -339,14 +339,14 @@ static enum mmshim_status replace_table(struct fusion *fusion, struct vm_area_st
 {
 	unsigned long addr = fusion->item->addr;
 	enum mmshim_status status = MMSHIM_BUSY;
-	pmd_t old = unhook_table(vma, addr, pmd);
+	pmd_t old = clear_pmd_and_flush(vma, addr, pmd);
 	struct folio *block = NULL;
 	spinlock_t *ptl;	/* of the table, then of the PMD */
 	pte_t *table;
 
 	table = pte_offset_map_lock(fusion->mm, &old, addr, &ptl);
 	if (table) {
-		status = seize_all(fusion, vma, table);
+		status = freeze_subpages(fusion, vma, table);
 		if (status == MMSHIM_DONE)
 			block = merge(fusion, table);
 		pte_unmap_unlock(table, ptl);

@@ -26,7 +26,7 @@ static_assert(!(MMF_INIT_MASK & GENMASK(MMF_SHIM_FAULT_BASE, MMF_SHIM_POOL_TABLE
 
 struct governed {
 	struct list_head link;
-	struct mm_struct *mm;		/* by mmgrab(), so it may be dead */
+	struct mm_struct *mm;		/* by mmgrab(), so mm_users may be 0 */
 	struct mmshim_pool *pool;	/* the client's */
 	struct hlist_node by_mm;
 	/* These three are under all_governed_lock. */
@@ -35,7 +35,7 @@ struct governed {
 	u32 nr_blocks;
 };
 
-/* Leads a fault from its mm to a reserve and a limit. */
+/* Hashed by mm, so that a fault can find its reserve and its limit. */
 static DEFINE_HASHTABLE(all_governed, 8);
 static DEFINE_SPINLOCK(all_governed_lock);
 
@@ -115,8 +115,8 @@ static void apply(struct governed *entry, struct mmshim_govern *arg)
 	set_flags(entry->mm, arg->flags);
 }
 
-static int take(struct mmshim_client *client, struct mm_struct *mm,
-		struct mmshim_govern *arg)
+static int add_governed(struct mmshim_client *client, struct mm_struct *mm,
+			struct mmshim_govern *arg)
 {
 	struct governed *entry = kzalloc(sizeof(*entry), GFP_KERNEL_ACCOUNT);
 
@@ -137,7 +137,7 @@ static int take(struct mmshim_client *client, struct mm_struct *mm,
 	return 0;
 }
 
-static void give_back(struct governed *entry)
+static void remove_governed(struct governed *entry)
 {
 	set_flags(entry->mm, 0);
 	scoped_guard(spinlock, &all_governed_lock)
@@ -161,7 +161,7 @@ static struct governed *find_and_prune(struct mmshim_client *client,
 		if (entry->mm == mm)
 			found = entry;
 		else if (!atomic_read(&entry->mm->mm_users))
-			give_back(entry);
+			remove_governed(entry);
 		cond_resched();
 	}
 	return found;
@@ -189,9 +189,9 @@ int mmshim_govern(struct mmshim_client *client, struct mmshim_govern *arg)
 	if (entry && arg->flags)
 		apply(entry, arg);
 	else if (entry)
-		give_back(entry);
+		remove_governed(entry);
 	else if (arg->flags)
-		err = take(client, mm, arg);
+		err = add_governed(client, mm, arg);
 	else if (test_bit(MMF_SHIM_GOVERNED, &mm->flags))
 		err = -EBUSY;
 	mutex_unlock(&client->lock);
@@ -205,7 +205,7 @@ void mmshim_govern_release(struct mmshim_client *client)
 	struct governed *entry, *next;
 
 	list_for_each_entry_safe(entry, next, &client->governed, link) {
-		give_back(entry);
+		remove_governed(entry);
 		cond_resched();
 	}
 }

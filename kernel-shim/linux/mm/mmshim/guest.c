@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * MMSHIM_IOC_GUEST: look at a process's virtual machine, and set its terms.
+ * MMSHIM_IOC_GUEST: query a process's KVM guest, and set its placement and credit.
  *
- * KVM may be a module, so it signs in here. Its half is arch/x86/kvm/mmshim.c.
+ * KVM may be a module, so it registers here. Its half is arch/x86/kvm/mmshim.c.
  */
 #include <linux/export.h>
 #include <linux/rwsem.h>
@@ -13,13 +13,13 @@
 #include "mmshim.h"
 
 static DECLARE_RWSEM(kvm_sem);
-static mmshim_guest_fn *kvm_visit;
+static mmshim_guest_fn *kvm_handler;
 
 /* With NULL, this waits for the calls that are under way. */
 void mmshim_set_kvm(mmshim_guest_fn *visit)
 {
 	guard(rwsem_write)(&kvm_sem);
-	kvm_visit = visit;
+	kvm_handler = visit;
 }
 EXPORT_SYMBOL_GPL(mmshim_set_kvm);
 
@@ -56,7 +56,7 @@ int mmshim_guest(struct mmshim_guest *arg)
 		return PTR_ERR(mm);
 
 	scoped_guard(rwsem_read, &kvm_sem)
-		err = kvm_visit ? kvm_visit(mm, arg, shares) : -ENODEV;
+		err = kvm_handler ? kvm_handler(mm, arg, shares) : -ENODEV;
 	mmshim_put_mm(mm);
 
 	while (!err && arg->nr_done < min3(arg->nr_items, (u32)nr_node_ids,

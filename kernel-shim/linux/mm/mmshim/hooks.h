@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * What the rest of the kernel asks about a governed or replicated address space.
- * Without CONFIG_MMSHIM, every answer is a constant.
+ * Hooks that the rest of the kernel calls for a governed or replicated address space.
+ * Without CONFIG_MMSHIM, each is a constant or a no-op.
  */
 #ifndef _MM_MMSHIM_HOOKS_H
 #define _MM_MMSHIM_HOOKS_H
@@ -39,7 +39,7 @@ static inline bool mmshim_no_khugepaged(struct mm_struct *mm)
 	return test_bit(MMF_SHIM_NO_KHUGEPAGED, &mm->flags);
 }
 
-/* Must an anonymous fault here make do with a base page? */
+/* Must an anonymous fault here fall back to a base page? */
 static inline bool mmshim_fault_base(struct vm_area_struct *vma)
 {
 	return mmshim_fault_mode(vma->vm_mm) == MMSHIM_FAULT_BASE &&
@@ -56,7 +56,7 @@ static inline bool mmshim_fault_huge(struct vm_area_struct *vma)
 
 bool mmshim_grant_blocks(struct mm_struct *mm, unsigned int nr_blocks);
 
-/* Is a huge fault that only the manager allows past its limit? If not, it is counted. */
+/* Would this THP fault exceed MMSHIM_GOVERN_LIMIT_FAULTS? If not, it is counted. */
 static inline bool mmshim_fault_over_limit(struct vm_area_struct *vma)
 {
 	return test_bit(MMF_SHIM_GOVERNED, &vma->vm_mm->flags) &&
@@ -116,19 +116,19 @@ static inline bool mmshim_replicated(struct mm_struct *mm)
 	return static_branch_unlikely(&mmshim_replicates) && READ_ONCE(mm->context.replicas);
 }
 
-/* The root that this CPU is to walk. The caller loads it before enabling interrupts. */
+/* The PGD for this CPU's CR3. The caller loads it before enabling interrupts. */
 static inline pgd_t *mmshim_choose_root(struct mm_struct *mm)
 {
 	return static_branch_unlikely(&mmshim_replicates) ? __mmshim_choose_root(mm) : mm->pgd;
 }
 
-/* The root that this CPU walks, given the address space that it has loaded. */
+/* The PGD in this CPU's CR3, given the address space that it has loaded. */
 static inline pgd_t *mmshim_loaded_root(struct mm_struct *mm)
 {
 	return static_branch_unlikely(&mmshim_replicates) ? __mmshim_loaded_root(mm) : mm->pgd;
 }
 
-/* Was a replica the only cause of this fault, and is no longer? Interrupts are still off. */
+/* Handles a fault caused only by a missing replica entry. Interrupts are still off. */
 static inline bool mmshim_replica_missed(struct pt_regs *regs, unsigned long error_code,
 					 unsigned long addr)
 {
@@ -136,7 +136,7 @@ static inline bool mmshim_replica_missed(struct pt_regs *regs, unsigned long err
 	       __mmshim_replica_missed(regs, error_code, addr);
 }
 
-/* Spares the access that faulted a second fault, in its replica. */
+/* Loads the new entry into this CPU's replica, to avoid a second fault. */
 static inline void mmshim_fault_served(struct pt_regs *regs, unsigned long error_code,
 				       unsigned long addr)
 {
@@ -144,14 +144,14 @@ static inline void mmshim_fault_served(struct pt_regs *regs, unsigned long error
 		__mmshim_fault_served(regs, error_code, addr);
 }
 
-/* Comes before a flush of the TLBs. Must that be whole, and reach lazy CPUs? */
+/* Called before a TLB flush. Returns whether it must be a full flush that reaches lazy CPUs. */
 static inline bool mmshim_flush_replicas(struct mm_struct *mm, unsigned long start,
 					 unsigned long end)
 {
 	return mmshim_replicated(mm) && __mmshim_flush_replicas(mm, start, end);
 }
 
-/* Comes after a change to the entry that covers @size, with no flush to follow soon. */
+/* Called after a change to the entry that covers @size, with no TLB flush to follow soon. */
 static inline void mmshim_forget_in_replicas(struct mm_struct *mm, unsigned long addr,
 					     unsigned long size)
 {

@@ -35,7 +35,7 @@ bool mmshim_cgroup_has_room(struct mm_struct *mm, unsigned long pages)
 	return room;
 }
 
-/* Charges each block, and allocates the page table that its split will need. */
+/* Charges each block, and allocates the page table that a PMD split will need. */
 static enum mmshim_status prepare(struct mm_struct *mm,
 				  const struct mmshim_install *install,
 				  struct list_head *tables)

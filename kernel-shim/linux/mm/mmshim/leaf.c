@@ -138,7 +138,7 @@ static void count_leaf(pud_t tagged, long delta)
 	count_vm_event(delta > 0 ? THP_PUD_ATTACH : THP_PUD_DETACH);
 }
 
-/* Make mmshim_leaf_ready() true, unless the gigabyte changes hands again. */
+/* Make mmshim_leaf_ready() true, unless the gigabyte gets another leaf meanwhile. */
 int mmshim_leaf_prepare(unsigned long index)
 {
 	struct leaf *leaf = xa_load(&leaves, index);
@@ -191,7 +191,7 @@ void mmshim_leaf_install(struct mm_struct *mm, unsigned long addr, pud_t *pudp)
 	check_leaf(leaf);
 }
 
-/* Hardware does not say which region it accessed, so credit them all. */
+/* Hardware does not say which region it accessed, so mark every PMD young. */
 static void mark_table_young(struct leaf *leaf)
 {
 	pmd_t *pmdp;
@@ -282,7 +282,7 @@ static void move_young_to_table(struct leaf *leaf)
 	}
 }
 
-/* For a walker that passes old PMDs by. The caller holds mmap_lock. */
+/* For a walker that skips PMDs which are not young. The caller holds mmap_lock. */
 void mmshim_leaf_show_young(struct mm_struct *mm, pud_t *pudp)
 {
 	pud_t pud = pudp_get(pudp);

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * 1 GiB leaves over 512 huge pages. See pud_shim_leaf() for how they hide.
+ * 1 GiB leaves over 512 huge pages. pud_shim_leaf() explains how they are
+ * hidden from software page table walkers.
  */
 #ifndef _MM_MMSHIM_LEAF_H
 #define _MM_MMSHIM_LEAF_H

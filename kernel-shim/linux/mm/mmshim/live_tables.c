@@ -6,7 +6,7 @@
  *
  * - Those that hold mmap_lock, a VMA's lock or an rmap lock. We hold them all.
  * - Hardware, which writes accessed and dirty bits. We unlink the table and flush.
- * - Those that only disable interrupts, as GUP-fast does. We send them one.
+ * - Those that only disable interrupts, as GUP-fast does. We send an IPI.
  *
  * The process faults on an unlinked table, waits for mmap_lock, and then finds
  * nothing to do. No translation changes, so KVM is not told, though a guest's
@@ -22,7 +22,7 @@
 #include "table.h"
 
 /**
- * struct move - one table on its way
+ * struct move - the migration of one page table
  * @item: what user space asked for, and is told
  * @link: the old table
  * @spare: the page that is not in use: first the new table, then the old one
@@ -36,7 +36,7 @@ struct move {
 };
 
 /* Returns whether the table should move, and says why not in its item. */
-static bool examine(const struct mmshim_target *target, struct move *move)
+static bool check_table(const struct mmshim_target *target, struct move *move)
 {
 	struct mmshim_migration *item = move->item;
 
@@ -60,7 +60,7 @@ static spinlock_t *parent_lock(struct mm_struct *mm, const struct move *move)
 	return &mm->page_table_lock;
 }
 
-/* The pages stay mapped, so page_table_check must not hear of this. */
+/* The pages stay mapped, so page_table_check must be bypassed. */
 static void unlink_table(struct mm_struct *mm, struct move *move)
 {
 	guard(spinlock)(parent_lock(mm, move));
@@ -121,7 +121,7 @@ static int replace_tables(const struct mmshim_target *target, struct move *moves
 	mm_take_range_locks(mm, start, end);
 
 	for (move = moves; move < moves + nr; move++) {
-		if (examine(target, move)) {
+		if (check_table(target, move)) {
 			unlink_table(mm, move);
 			unlinked = true;
 		}
@@ -130,7 +130,7 @@ static int replace_tables(const struct mmshim_target *target, struct move *moves
 	if (unlinked) {
 		/* As for freed tables, since a lazy CPU may walk them speculatively. */
 		flush_tlb_mm_range(mm, start, end, PAGE_SHIFT, true);
-		/* A hypervisor may have done that flush without interrupts. */
+		/* A hypervisor may have done that flush without IPIs. */
 		tlb_remove_table_sync_one();
 	}
 
@@ -161,11 +161,11 @@ int mmshim_move_live_tables(const struct mmshim_target *target,
 	if (!moves)
 		return -ENOMEM;
 
-	/* A first look, so that items with nothing to do stall nobody. */
+	/* Check under the read lock first, so that no-op items do not stall the process. */
 	if (mmap_read_lock_killable(mm))
 		return -EINTR;
 	for (item = items; item < items + nr_items; item++)
-		examine(target, &(struct move) { .item = item });
+		check_table(target, &(struct move) { .item = item });
 	mmap_read_unlock(mm);
 
 	/* Reclaim takes rmap locks, so allocate before we do. */

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Getting hold of the two parties to a move: a process's page by its address,
+ * Looking up the two folios of a move: a process's page by its address,
  * and the occupant of a frame.
  */
 #include <linux/mm.h>
@@ -55,7 +55,7 @@ enum mmshim_status mmshim_get_occupant(unsigned long frame, struct folio **folio
 	if (!page || mmshim_frame_unmovable(page))
 		return MMSHIM_UNMOVABLE;
 
-	/* The other types are kept for CMA or for atomic allocations. */
+	/* The other types are MIGRATE_CMA, MIGRATE_HIGHATOMIC and MIGRATE_ISOLATE. */
 	type = get_pageblock_migratetype(page);
 	if (!migratetype_is_mergeable(type))
 		return is_migrate_isolate(type) ? MMSHIM_BUSY : MMSHIM_UNMOVABLE;
@@ -82,8 +82,8 @@ struct owner_search {
 	bool found;
 };
 
-static bool look_for_owner(struct folio *folio, struct vm_area_struct *vma,
-			   unsigned long addr, void *arg)
+static bool match_mm_one(struct folio *folio, struct vm_area_struct *vma,
+			 unsigned long addr, void *arg)
 {
 	DEFINE_FOLIO_VMA_WALK(walk, folio, vma, addr, 0);
 	struct owner_search *search = arg;
@@ -101,7 +101,7 @@ bool mmshim_folio_mapped_by(struct folio *folio, struct mm_struct *mm)
 {
 	struct owner_search search = { .mm = mm };
 	struct rmap_walk_control control = {
-		.rmap_one = look_for_owner,
+		.rmap_one = match_mm_one,
 		.arg = &search,
 		.anon_lock = folio_lock_anon_vma_read,
 	};

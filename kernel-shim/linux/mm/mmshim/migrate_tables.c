@@ -12,7 +12,7 @@
 #include "mmshim.h"
 #include "table.h"
 
-/* In tables. Only deposits reach it, as one item may name 512 of them. */
+/* The most tables per call. Only deposits reach it, as one item may name 512 of them. */
 #define CALL_BUDGET	(4 * MMSHIM_MAX_ITEMS)
 
 static int get_items(struct mmshim_migration *items, u32 nr_items,
@@ -46,15 +46,15 @@ static int get_items(struct mmshim_migration *items, u32 nr_items,
 static unsigned int round_length(const struct mmshim_migration *items, u32 nr_left)
 {
 	unsigned int nr = 1;
-	u64 reach;
+	u64 max_span;
 
 	if (items->level == MMSHIM_LEVEL_DEPOSIT)
 		return 1;
 
 	/* The mappings between its tables are locked too, so a round stays compact. */
-	reach = MMSHIM_ROUND_TABLES * mmshim_level_span(items->level);
+	max_span = MMSHIM_ROUND_TABLES * mmshim_level_span(items->level);
 	while (nr < min(nr_left, MMSHIM_ROUND_TABLES) && items[nr].level == items->level &&
-	       items[nr].addr > items[nr - 1].addr && items[nr].addr - items->addr < reach)
+	       items[nr].addr > items[nr - 1].addr && items[nr].addr - items->addr < max_span)
 		nr++;
 	return nr;
 }

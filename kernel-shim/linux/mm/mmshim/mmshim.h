@@ -8,12 +8,12 @@
 #include <uapi/linux/mmshim.h>
 
 #define MMSHIM_MAX_ITEMS	1024
-/* Of a range, so that a caller need not know how many levels the page tables have. */
+/* The highest end of a range, so that a caller need not know the number of paging levels. */
 #define MMSHIM_MAX_END		BIT_ULL(56)
 
 struct mmshim_destinations;
 struct mmshim_pool;
-struct mmshim_postponed;
+struct mmshim_deferred;
 
 /* One open file of the device. */
 struct mmshim_client {
@@ -26,19 +26,19 @@ struct mmshim_client {
 struct mmshim_array {
 	void __user *base;
 	size_t stride;
-	size_t known;			/* bytes of an item that we know */
+	size_t kernel_size;		/* of an item */
 };
 
 /**
- * struct mmshim_survey - one look at the page table of a region
+ * struct mmshim_region_info - the result of scanning the page table of a region
  * @flags: MMSHIM_SCAN_ACCESSED and MMSHIM_SCAN_CLEAR, as wanted
  * @node_pages: room for nr_node_ids counters, or NULL if no node is wanted
  * @region: what user space is told
  * @zero_mapped: entries that map the shared zero page
  * @poisoned: whether some page was lost to a memory or swap error
- * @stale_tlb: whether a TLB may hide accesses from the next survey
+ * @stale_tlb: whether a TLB may hide accesses from the next scan
  */
-struct mmshim_survey {
+struct mmshim_region_info {
 	unsigned int flags;
 	u16 *node_pages;
 
@@ -50,13 +50,13 @@ struct mmshim_survey {
 
 /**
  * struct mmshim_action - what a batch does to each of its regions
- * @flags: the flags of the batch that it knows
+ * @flags: the batch flags that the action accepts
  * @max_limit: the most that an item's max_holes and max_shared may be
- * @span: PUD_SIZE if an item names a gigabyte, which is then not surveyed;
+ * @span: PUD_SIZE if an item names a gigabyte, which is then not scanned;
  *	0 for a region
  * @placements: whether the items are placements, whose regions may be empty
  * @pool: the caller's reserve, if @act uses it
- * @postponed: where a place that trades gathers its huge pages
+ * @deferred: the huge pages that MMSHIM_PLACE_TRADE moves at the end of the batch
  * @act: called with mmap_lock read-locked, which it releases. The span lies in
  *	a suitable VMA that has no userfaultfd, and a region is not empty.
  */
@@ -66,17 +66,17 @@ struct mmshim_action {
 	unsigned long span;
 	bool placements;
 	struct mmshim_pool *pool;
-	struct mmshim_postponed *postponed;
+	struct mmshim_deferred *deferred;
 	enum mmshim_status (*act)(struct vm_area_struct *vma,
-				  const struct mmshim_survey *survey,
+				  const struct mmshim_region_info *info,
 				  struct mmshim_item *item, u32 flags);
 };
 
-/* What surrounds the item that an action is given. */
+/* The context of the item that is passed to an action. */
 struct mmshim_job {
 	struct mmshim_placement placement;
 	struct mmshim_pool *pool;
-	struct mmshim_postponed *postponed;
+	struct mmshim_deferred *deferred;
 	struct task_struct *task;
 };
 
@@ -90,7 +90,7 @@ struct mmshim_loan {
 	struct folio *block;
 	int nid;			/* without a block, where to allocate */
 	bool zeroed;
-	bool used;			/* it has become a process's page */
+	bool used;			/* @block is now mapped by a process */
 };
 
 /**
@@ -113,7 +113,7 @@ struct mmshim_census {
 	unsigned int movable;
 	unsigned int unmovable;
 	unsigned int clean;		/* of the movable */
-	bool huge;			/* it is one movable folio */
+	bool huge;			/* the block is one movable folio */
 	int node;
 };
 
@@ -124,15 +124,15 @@ struct mm_struct *mmshim_get_mm(int pidfd);
 void mmshim_put_mm(struct mm_struct *mm);
 bool mmshim_mm_is_dying(struct mm_struct *mm);
 int mmshim_array_init(struct mmshim_array *array, u64 base, u32 nr_items,
-		      u32 item_size, size_t known);
+		      u32 item_size, size_t kernel_size);
 int mmshim_array_get(const struct mmshim_array *array, u32 index, void *item);
 int mmshim_array_put(const struct mmshim_array *array, u32 index,
 		     const void *item);
 
 /* region.c */
 bool mmshim_vma_suitable(struct vm_area_struct *vma);
-void mmshim_survey(struct mmshim_survey *survey, struct vm_area_struct *vma,
-		   unsigned long addr, pmd_t *pmd);
+void mmshim_region_info(struct mmshim_region_info *info, struct vm_area_struct *vma,
+			unsigned long addr, pmd_t *pmd);
 
 static inline bool mmshim_region_empty(const struct mmshim_region *region)
 {
@@ -172,13 +172,13 @@ int mmshim_pressure_init(void);
 /* fault.c */
 void mmshim_fault_init(void);
 
-/* The primitives, one a file, each with what it shares */
+/* The ioctls, one per file, each followed by the helpers that its file exports */
 int mmshim_scan(struct mmshim_scan *arg);
 bool mmshim_page_is_zero(struct page *page);
 
 int mmshim_promote(struct mmshim_pool *pool, struct mmshim_batch *arg);
 enum mmshim_status mmshim_may_collapse(struct vm_area_struct *vma,
-				       const struct mmshim_survey *survey,
+				       const struct mmshim_region_info *info,
 				       const struct mmshim_item *item);
 enum mmshim_status mmshim_collapse(struct vm_area_struct *vma,
 				   struct mmshim_item *item, u32 flags,
@@ -212,11 +212,11 @@ int mmshim_reserve(struct mmshim_pool *pool, struct mmshim_reserve *arg);
 int mmshim_place(struct mmshim_pool *pool, struct mmshim_batch *arg);
 enum mmshim_status mmshim_migrate_into(struct folio *source, struct mmshim_loan *loan);
 enum mmshim_status mmshim_place_loan(struct vm_area_struct *vma,
-				     const struct mmshim_survey *survey,
+				     const struct mmshim_region_info *info,
 				     struct mmshim_item *item,
 				     struct mmshim_loan *loan, u32 flags);
 enum mmshim_status mmshim_place_claiming(struct vm_area_struct *vma,
-					 const struct mmshim_survey *survey,
+					 const struct mmshim_region_info *info,
 					 struct mmshim_item *item, u32 flags);
 
 int mmshim_move(struct mmshim_pool *pool, struct mmshim_batch *arg);

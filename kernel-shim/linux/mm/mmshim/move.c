@@ -21,11 +21,11 @@
 
 #define MOVE_FLAGS	(MMSHIM_MOVE_EXCHANGE | MMSHIM_MOVE_EXCHANGE_OWN | MMSHIM_MOVE_EVICT)
 
-/* What has become of a page. Those from PINNED on get another round. */
-enum fate {
+/* The outcome for one page. Those from PINNED on get another round. */
+enum outcome {
 	ABSENT, IN_PLACE, MOVED, EXCHANGED, DISPLACED, UNMOVABLE, SHARED, OCCUPIED,
 	PINNED, BUSY, WAITING,
-	NR_FATES
+	NR_OUTCOMES
 };
 
 struct mover {
@@ -40,13 +40,13 @@ struct mover {
 	bool wrong_node;
 	bool may_evict;
 	struct mmshim_eviction eviction;
-	struct list_head leaving;	/* the folios in @sources */
-	u8 fates[BLOCK_FRAMES];
+	struct list_head migrate_list;	/* the folios in @sources */
+	u8 outcomes[BLOCK_FRAMES];
 	struct folio *sources[BLOCK_FRAMES];
 	struct folio *targets[BLOCK_FRAMES];
 };
 
-static enum fate fate_of(enum mmshim_status status, enum fate success)
+static enum outcome outcome_of(enum mmshim_status status, enum outcome success)
 {
 	switch (status) {
 	case MMSHIM_DONE:
@@ -66,14 +66,14 @@ static enum fate fate_of(enum mmshim_status status, enum fate success)
 	}
 }
 
-static struct folio *offer_target(struct folio *source, unsigned long data)
+static struct folio *get_target_folio(struct folio *source, unsigned long data)
 {
 	struct mover *mover = (struct mover *)data;
 	unsigned int i;
 
 	for (i = 0; i < mover->item.nr_pages; i++) {
-		if (mover->sources[i] == source && mover->fates[i] != MOVED) {
-			mover->fates[i] = MOVED;
+		if (mover->sources[i] == source && mover->outcomes[i] != MOVED) {
+			mover->outcomes[i] = MOVED;
 			folio_get(mover->targets[i]);
 			return mover->targets[i];
 		}
@@ -81,25 +81,25 @@ static struct folio *offer_target(struct folio *source, unsigned long data)
 	return NULL;
 }
 
-static void take_target_back(struct folio *target, unsigned long data)
+static void put_target_folio(struct folio *target, unsigned long data)
 {
 	struct mover *mover = (struct mover *)data;
 
-	mover->fates[folio_pfn(target) - mover->item.frame] = BUSY;
+	mover->outcomes[folio_pfn(target) - mover->item.frame] = BUSY;
 	folio_put(target);
 }
 
-static void migrate_leaving(struct mover *mover)
+static void migrate_isolated(struct mover *mover)
 {
 	unsigned int i;
 
-	if (list_empty(&mover->leaving))
+	if (list_empty(&mover->migrate_list))
 		return;
 
-	/* The other modes wait for locks, beyond the reach of signals. */
-	migrate_pages(&mover->leaving, offer_target, take_target_back, (unsigned long)mover,
-		      MIGRATE_ASYNC, MR_CONTIG_RANGE, NULL);
-	putback_movable_pages(&mover->leaving);
+	/* The MIGRATE_SYNC modes wait uninterruptibly for locks. */
+	migrate_pages(&mover->migrate_list, get_target_folio, put_target_folio,
+		      (unsigned long)mover, MIGRATE_ASYNC, MR_CONTIG_RANGE, NULL);
+	putback_movable_pages(&mover->migrate_list);
 	lru_add_drain();
 
 	for (i = 0; i < mover->item.nr_pages; i++) {
@@ -110,8 +110,8 @@ static void migrate_leaving(struct mover *mover)
 	}
 }
 
-/* Drops the references on both. */
-static enum fate migrate_huge(struct folio *source, struct folio *block)
+/* Drops the references on @source and @block. */
+static enum outcome migrate_huge(struct folio *source, struct folio *block)
 {
 	struct mmshim_loan loan = { .block = block };
 	enum mmshim_status status = mmshim_migrate_into(source, &loan);
@@ -119,14 +119,14 @@ static enum fate migrate_huge(struct folio *source, struct folio *block)
 	if (status == MMSHIM_DONE)
 		mmshim_restore_mlock(block);
 	folio_put(block);
-	return fate_of(status, MOVED);
+	return outcome_of(status, MOVED);
 }
 
-/* Returns WAITING if the occupant has to make way by other means. */
-static enum fate try_exchange(struct mover *mover, struct folio *source,
-			      struct folio *occupant)
+/* Returns WAITING if the occupant has to be evicted instead. */
+static enum outcome try_exchange(struct mover *mover, struct folio *source,
+				 struct folio *occupant)
 {
-	enum fate fate = BUSY;
+	enum outcome outcome = BUSY;
 	bool own;
 
 	if (!mmshim_exchangeable(source, occupant))
@@ -138,15 +138,16 @@ static enum fate try_exchange(struct mover *mover, struct folio *source,
 
 	own = mmshim_folio_mapped_by(occupant, mover->mm);
 	if (!(mover->flags & (own ? MMSHIM_MOVE_EXCHANGE_OWN : MMSHIM_MOVE_EXCHANGE))) {
-		fate = own ? OCCUPIED : WAITING;
+		outcome = own ? OCCUPIED : WAITING;
 	} else if (folio_trylock(source)) {
-		fate = fate_of(mmshim_exchange(source, occupant), own ? DISPLACED : EXCHANGED);
+		outcome = outcome_of(mmshim_exchange(source, occupant),
+				     own ? DISPLACED : EXCHANGED);
 		folio_unlock(source);
 	}
 unlock:
 	folio_unlock(occupant);
 	/* Migration can move a page that is shared through swap. */
-	return fate == SHARED ? WAITING : fate;
+	return outcome == SHARED ? WAITING : outcome;
 }
 
 /* Returns MMSHIM_DONE if it is worth evicting @occupant. */
@@ -160,40 +161,41 @@ static enum mmshim_status check_occupant(struct folio *occupant)
 }
 
 /* Drops the reference on @source. */
-static enum fate move_base(struct mover *mover, struct folio *source, unsigned int i)
+static enum outcome move_base(struct mover *mover, struct folio *source, unsigned int i)
 {
 	unsigned long frame = mover->item.frame + i;
 	struct folio *occupant, *target;
-	enum fate fate = fate_of(mmshim_get_occupant(frame, &occupant), WAITING);
+	enum outcome outcome = outcome_of(mmshim_get_occupant(frame, &occupant), WAITING);
 
 	if (occupant) {
-		fate = try_exchange(mover, source, occupant);
-		if (fate == WAITING)
-			fate = fate_of(check_occupant(occupant),
-				       mover->may_evict ? WAITING : OCCUPIED);
-		if (fate == WAITING)
-			fate = fate_of(mmshim_evict_folio(&mover->eviction, occupant), WAITING);
+		outcome = try_exchange(mover, source, occupant);
+		if (outcome == WAITING)
+			outcome = outcome_of(check_occupant(occupant),
+					     mover->may_evict ? WAITING : OCCUPIED);
+		if (outcome == WAITING)
+			outcome = outcome_of(mmshim_evict_folio(&mover->eviction, occupant),
+					     WAITING);
 		folio_put(occupant);
-	} else if (fate == WAITING) {
+	} else if (outcome == WAITING) {
 		target = mmshim_alloc_at(pfn_to_page(frame), 0, false);
-		if (target && isolate_folio_to_list(source, &mover->leaving)) {
+		if (target && isolate_folio_to_list(source, &mover->migrate_list)) {
 			mover->sources[i] = source;
 			mover->targets[i] = target;
 		} else if (target) {
 			folio_put(target);
-			fate = BUSY;
+			outcome = BUSY;
 		}
 	}
 	folio_put(source);
-	return fate;
+	return outcome;
 }
 
 /* Returns WAITING if the block is free, or is to be emptied. */
-static enum fate examine_block(struct mover *mover, struct folio *source,
-			       const struct mmshim_census *census)
+static enum outcome check_target_block(struct mover *mover, struct folio *source,
+				       const struct mmshim_census *census)
 {
 	struct folio *occupant;
-	enum fate fate;
+	enum outcome outcome;
 
 	if (!mmshim_block_can_be_had(mover->item.frame, census))
 		return UNMOVABLE;
@@ -201,37 +203,37 @@ static enum fate examine_block(struct mover *mover, struct folio *source,
 		return WAITING;
 
 	if (census->huge) {
-		fate = fate_of(mmshim_get_occupant(mover->item.frame, &occupant), BUSY);
+		outcome = outcome_of(mmshim_get_occupant(mover->item.frame, &occupant), BUSY);
 		if (!occupant)
-			return fate;
-		fate = try_exchange(mover, source, occupant);
-		if (fate == WAITING)
-			fate = fate_of(check_occupant(occupant), WAITING);
+			return outcome;
+		outcome = try_exchange(mover, source, occupant);
+		if (outcome == WAITING)
+			outcome = outcome_of(check_occupant(occupant), WAITING);
 		folio_put(occupant);
-		if (fate != WAITING)
-			return fate;
+		if (outcome != WAITING)
+			return outcome;
 	}
 	return mover->flags & MMSHIM_MOVE_EVICT ? WAITING : OCCUPIED;
 }
 
 /* Drops the reference on @source. */
-static enum fate move_huge(struct mover *mover, struct folio *source)
+static enum outcome move_huge(struct mover *mover, struct folio *source)
 {
 	struct mmshim_census census;
 	struct folio *block = NULL;
-	enum fate fate;
+	enum outcome outcome;
 
 	mmshim_count_block(&census, mover->item.frame);
-	fate = examine_block(mover, source, &census);
-	if (fate == WAITING && !census.movable)
+	outcome = check_target_block(mover, source, &census);
+	if (outcome == WAITING && !census.movable)
 		block = mmshim_alloc_at(pfn_to_page(mover->item.frame), HPAGE_PMD_ORDER, false);
-	else if (fate == WAITING)
-		fate = fate_of(mmshim_evict_block(&mover->eviction, &block), WAITING);
+	else if (outcome == WAITING)
+		outcome = outcome_of(mmshim_evict_block(&mover->eviction, &block), WAITING);
 
 	if (block)
 		return migrate_huge(source, block);
 	folio_put(source);
-	return fate;
+	return outcome;
 }
 
 /* Returns the VMA that holds the item, or refuses the item. */
@@ -247,20 +249,20 @@ static struct vm_area_struct *find_vma_of_item(struct mover *mover)
 /* Migrates or puts back every page that is isolated. */
 static void flush_isolated(struct mover *mover)
 {
-	migrate_leaving(mover);
+	migrate_isolated(mover);
 	if (mmshim_evict_finish(&mover->eviction) == MMSHIM_NO_MEMORY)
 		mover->may_evict = false;
 }
 
-/* mmap_lock is held for the look alone, so that the process can go on. */
-static enum fate get_source(struct mover *mover, unsigned int i, struct folio **source,
-			    unsigned long *frame)
+/* mmap_lock is held only for the lookup, so that the process is not stalled. */
+static enum outcome get_source(struct mover *mover, unsigned int i, struct folio **source,
+			       unsigned long *frame)
 {
 	enum mmshim_status status = MMSHIM_UNMAPPED;
 	struct vm_area_struct *vma;
 
 	if (!mmap_read_trylock(mover->mm)) {
-		/* A long-term pin holds the lock until an isolated page is back. */
+		/* FOLL_LONGTERM holds mmap_lock until an isolated page is put back. */
 		flush_isolated(mover);
 		if (mmap_read_lock_killable(mover->mm))
 			return BUSY;
@@ -269,12 +271,12 @@ static enum fate get_source(struct mover *mover, unsigned int i, struct folio **
 	if (vma)
 		status = mmshim_get_page(vma, mover->item.addr + i * PAGE_SIZE, source, frame);
 	mmap_read_unlock(mover->mm);
-	return fate_of(status, WAITING);
+	return outcome_of(status, WAITING);
 }
 
 /* Returns WAITING if @source, whose page lies at @frame, should and may leave. */
-static enum fate check_source(struct mover *mover, struct folio *source,
-			      unsigned long frame, unsigned int i)
+static enum outcome check_source(struct mover *mover, struct folio *source,
+				 unsigned long frame, unsigned int i)
 {
 	struct mmshim_move *item = &mover->item;
 
@@ -294,7 +296,7 @@ static enum fate check_source(struct mover *mover, struct folio *source,
 		return UNMOVABLE;
 	if (!folio_test_lru(source))
 		return BUSY;
-	return fate_of(check_occupant(source), WAITING);
+	return outcome_of(check_occupant(source), WAITING);
 }
 
 /* Returns the number of pages that it has dealt with. */
@@ -303,53 +305,53 @@ static unsigned int move_page(struct mover *mover, unsigned int i)
 	unsigned int nr_pages = 1;
 	struct folio *source;
 	unsigned long frame;
-	enum fate fate;
+	enum outcome outcome;
 
 again:
-	fate = get_source(mover, i, &source, &frame);
-	if (fate != WAITING)
+	outcome = get_source(mover, i, &source, &frame);
+	if (outcome != WAITING)
 		goto out;
 
-	/* A huge page has one fate, unless someone maps it with small entries too. */
+	/* A huge page has one outcome, unless it is also PTE-mapped. */
 	if (!i && mover->item.nr_pages == HPAGE_PMD_NR && mmshim_folio_huge(source) &&
 	    folio_mapcount(source) == folio_entire_mapcount(source))
 		nr_pages = HPAGE_PMD_NR;
 
-	fate = check_source(mover, source, frame, i);
-	if (fate != WAITING) {
+	outcome = check_source(mover, source, frame, i);
+	if (outcome != WAITING) {
 		folio_put(source);
 		goto out;
 	}
 
-	mover->eviction.vacated = frame;
+	mover->eviction.source_pfn = frame;
 	if (mmshim_pool_holds(mover->pool, mover->item.frame))
 		mmshim_pools_evict_at(ALIGN_DOWN(mover->item.frame, BLOCK_FRAMES));
 
 	if (nr_pages == HPAGE_PMD_NR) {
-		fate = move_huge(mover, source);
+		outcome = move_huge(mover, source);
 	} else if (!folio_test_large(source)) {
-		fate = move_base(mover, source, i);
+		outcome = move_base(mover, source, i);
 	} else if (!mmshim_folio_huge(source)) {
-		fate = fate_of(mmshim_split(source), WAITING);
-		if (fate == WAITING && !fatal_signal_pending(current))
+		outcome = outcome_of(mmshim_split(source), WAITING);
+		if (outcome == WAITING && !fatal_signal_pending(current))
 			goto again;
 	} else {
-		/* It has become huge since the round began. */
+		/* The page has become huge since the round began. */
 		folio_put(source);
-		fate = BUSY;
+		outcome = BUSY;
 	}
 out:
-	memset(&mover->fates[i], fate, nr_pages);
+	memset(&mover->outcomes[i], outcome, nr_pages);
 	return nr_pages;
 }
 
-static void count_fates(struct mover *mover, unsigned int *counts)
+static void count_outcomes(struct mover *mover, unsigned int *counts)
 {
 	unsigned int i;
 
-	memset(counts, 0, NR_FATES * sizeof(*counts));
+	memset(counts, 0, NR_OUTCOMES * sizeof(*counts));
 	for (i = 0; i < mover->item.nr_pages; i++)
-		counts[mover->fates[i]]++;
+		counts[mover->outcomes[i]]++;
 }
 
 static void run_round(struct mover *mover)
@@ -357,7 +359,7 @@ static void run_round(struct mover *mover)
 	unsigned int i = 0;
 
 	while (i < mover->item.nr_pages && mover->item.status == MMSHIM_DONE) {
-		i += mover->fates[i] >= PINNED ? move_page(mover, i) : 1;
+		i += mover->outcomes[i] >= PINNED ? move_page(mover, i) : 1;
 		cond_resched();
 	}
 
@@ -418,14 +420,14 @@ static int begin_item(struct mover *mover)
 			    !mmshim_node_allowed(mover->task, vma, page_to_nid(target));
 	mmap_read_unlock(mover->mm);
 
-	memset(mover->fates, WAITING, item->nr_pages);
+	memset(mover->outcomes, WAITING, item->nr_pages);
 	return 0;
 }
 
 static int run_item(struct mover *mover)
 {
 	struct mmshim_move *item = &mover->item;
-	unsigned int counts[NR_FATES];
+	unsigned int counts[NR_OUTCOMES];
 	int round, err;
 
 	err = begin_item(mover);
@@ -433,17 +435,17 @@ static int run_item(struct mover *mover)
 		return err;
 
 	for (round = 1; ; round++) {
-		/* Nobody would take the frames. */
+		/* No later round would use the frames that an eviction frees. */
 		if (round == MMSHIM_MOVE_ROUNDS)
 			mover->may_evict = false;
 		run_round(mover);
 
-		count_fates(mover, counts);
+		count_outcomes(mover, counts);
 		if (round == MMSHIM_MOVE_ROUNDS || item->status != MMSHIM_DONE ||
 		    !(counts[PINNED] + counts[BUSY] + counts[WAITING]))
 			break;
 
-		/* This disturbs other CPUs, so wait for a reason, and do it once. */
+		/* Draining disturbs other CPUs, so do it only after a failure, and once. */
 		if (!mover->drained && counts[PINNED] + counts[BUSY]) {
 			lru_add_drain_all();
 			mover->drained = true;
@@ -532,7 +534,7 @@ int mmshim_move(struct mmshim_pool *pool, struct mmshim_batch *arg)
 
 	mover->pool = pool;
 	mover->flags = arg->flags;
-	INIT_LIST_HEAD(&mover->leaving);
+	INIT_LIST_HEAD(&mover->migrate_list);
 	INIT_LIST_HEAD(&mover->eviction.folios);
 	mover->task = mmshim_get_task(arg->pidfd);
 	if (IS_ERR(mover->task))

@@ -1,28 +1,28 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * The steps that bring pages to chosen frames, for move and for a place that
- * claims its block. Their callers keep memory online.
+ * The steps that bring pages to chosen frames, for MMSHIM_IOC_MOVE and
+ * MMSHIM_PLACE_CLAIM. Callers hold get_online_mems().
  */
 #ifndef _MM_MMSHIM_MOVE_H
 #define _MM_MMSHIM_MOVE_H
 
 #include "destination.h"
 
-/* For frames that are on their way to a free list or an LRU list. */
+/* Retries, for pages that are on their way to a free list or an LRU list. */
 #define MMSHIM_MOVE_ROUNDS	4
 
 /**
  * struct mmshim_eviction - making room in a range of one block
  * @start: the first frame
  * @end: the frame after the last
- * @vacated: a frame that the page which comes here will leave
- * @folios: the occupants that are isolated and have yet to go
- * @evicted: the pages that have gone
+ * @source_pfn: the current frame of the page that is moving into the range
+ * @folios: the occupants that are isolated and not yet migrated
+ * @evicted: the number of pages migrated away
  */
 struct mmshim_eviction {
 	unsigned long start;
 	unsigned long end;
-	unsigned long vacated;
+	unsigned long source_pfn;
 	struct list_head folios;
 	unsigned int evicted;
 };

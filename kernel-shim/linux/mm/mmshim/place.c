@@ -14,8 +14,8 @@
 #include "pool.h"
 #include "trade.h"
 
-/* The huge pages of a batch that trades, which move together at its end. */
-struct mmshim_postponed {
+/* The huge pages of a MMSHIM_PLACE_TRADE batch, which move together at its end. */
+struct mmshim_deferred {
 	const struct mmshim_batch *batch;
 	struct mmshim_trades trades;
 	struct {
@@ -42,11 +42,11 @@ static struct folio *get_huge_page(struct vm_area_struct *vma, unsigned long add
 	return folio;
 }
 
-static struct folio *offer_block(struct folio *source, unsigned long data)
+static struct folio *get_target_block(struct folio *source, unsigned long data)
 {
 	struct mmshim_loan *loan = (struct mmshim_loan *)data;
 
-	/* It was partly unmapped meanwhile, and migration has split it. */
+	/* The source was partly unmapped meanwhile, and migration has split it. */
 	if (folio_order(source) != HPAGE_PMD_ORDER)
 		return NULL;
 
@@ -57,7 +57,7 @@ static struct folio *offer_block(struct folio *source, unsigned long data)
 	return loan->block;
 }
 
-static void take_block_back(struct folio *block, unsigned long data)
+static void put_target_block(struct folio *block, unsigned long data)
 {
 	struct mmshim_loan *loan = (struct mmshim_loan *)data;
 
@@ -81,8 +81,8 @@ enum mmshim_status mmshim_migrate_into(struct folio *source, struct mmshim_loan 
 	if (status != MMSHIM_DONE)
 		return status;
 
-	/* The other modes wait for the folio's lock, beyond the reach of signals. */
-	migrate_pages(&folios, offer_block, take_block_back, (unsigned long)loan,
+	/* The MIGRATE_SYNC modes wait uninterruptibly for the folio lock. */
+	migrate_pages(&folios, get_target_block, put_target_block, (unsigned long)loan,
 		      MIGRATE_ASYNC, MR_CONTIG_RANGE, NULL);
 	if (!loan->used)
 		status = mmshim_why_unmoved(&folios);
@@ -114,7 +114,7 @@ static enum mmshim_status fill(struct vm_area_struct *vma, unsigned long addr,
 		mmshim_zero_block(loan->block);
 	loan->zeroed = true;
 
-	/* The page tables are the target's to pay for. */
+	/* Charge the page tables to the target's memcg. */
 	target = get_mem_cgroup_from_mm(vma->vm_mm);
 	caller = set_active_memcg(target);
 	pmd = pmd ?: mmshim_alloc_pmd(vma->vm_mm, addr);
@@ -127,12 +127,12 @@ static enum mmshim_status fill(struct vm_area_struct *vma, unsigned long addr,
 }
 
 /* For a region without a huge page. Releases mmap_lock. */
-static enum mmshim_status build(struct vm_area_struct *vma,
-				const struct mmshim_survey *survey,
-				struct mmshim_item *item,
-				struct mmshim_loan *loan, u32 flags)
+static enum mmshim_status collapse_or_fill(struct vm_area_struct *vma,
+					   const struct mmshim_region_info *info,
+					   struct mmshim_item *item,
+					   struct mmshim_loan *loan, u32 flags)
 {
-	enum mmshim_status status = mmshim_may_collapse(vma, survey, item);
+	enum mmshim_status status = mmshim_may_collapse(vma, info, item);
 	pmd_t *pmd = mm_find_pmd(vma->vm_mm, item->addr);
 
 	if (status == MMSHIM_DONE && anon_vma_prepare(vma))
@@ -141,7 +141,7 @@ static enum mmshim_status build(struct vm_area_struct *vma,
 		goto unlock;
 
 	if (pmd && !mmshim_pmds_empty(pmd, 1)) {
-		/* Collapse wants a page table. */
+		/* Collapse needs a PTE table, so split the huge zero PMD. */
 		if (is_huge_zero_pmd(pmdp_get_lockless(pmd)))
 			split_huge_pmd(vma, pmd, item->addr);
 		status = mmshim_collapse(vma, item, flags, loan, true);
@@ -149,7 +149,7 @@ static enum mmshim_status build(struct vm_area_struct *vma,
 		return status == MMSHIM_ALREADY_HUGE ? MMSHIM_BUSY : status;
 	}
 
-	/* It may have been emptied since the survey. */
+	/* The region may have been emptied since the scan. */
 	if (item->max_holes < HPAGE_PMD_NR)
 		status = MMSHIM_TOO_MANY_HOLES;
 	else
@@ -177,14 +177,14 @@ static enum mmshim_status borrow(struct mmshim_job *job, struct vm_area_struct *
 
 /* Makes @loan's block the region's huge page. Releases mmap_lock. */
 enum mmshim_status mmshim_place_loan(struct vm_area_struct *vma,
-				     const struct mmshim_survey *survey,
+				     const struct mmshim_region_info *info,
 				     struct mmshim_item *item,
 				     struct mmshim_loan *loan, u32 flags)
 {
 	struct folio *source;
 
-	if (survey->region.page_shift != PMD_SHIFT)
-		return build(vma, survey, item, loan, flags);
+	if (info->region.page_shift != PMD_SHIFT)
+		return collapse_or_fill(vma, info, item, loan, flags);
 
 	source = get_huge_page(vma, item->addr);
 	mmap_read_unlock(vma->vm_mm);
@@ -206,12 +206,12 @@ static enum mmshim_status check_huge(struct vm_area_struct *vma, unsigned long a
 }
 
 /* Returns whether the region's huge page, and @loan with it, wait for the trade. */
-static bool postpone(struct mmshim_job *job, struct vm_area_struct *vma,
-		     const struct mmshim_loan *loan)
+static bool defer_trade(struct mmshim_job *job, struct vm_area_struct *vma,
+			const struct mmshim_loan *loan)
 {
 	struct folio *source = get_huge_page(vma, job->placement.item.addr);
-	struct mmshim_postponed *later = job->postponed;
-	unsigned int nr = later->trades.nr;
+	struct mmshim_deferred *pending = job->deferred;
+	unsigned int nr = pending->trades.nr;
 	bool isolated;
 
 	if (!source)
@@ -222,30 +222,30 @@ static bool postpone(struct mmshim_job *job, struct vm_area_struct *vma,
 		return false;
 
 	folio_get(loan->block);
-	later->trades.items[nr] = (struct mmshim_trade) { .from = source, .to = loan->block };
-	later->items[nr].index = later->batch->nr_done;
-	later->items[nr].placement = job->placement;
-	later->items[nr].loan = *loan;
-	later->trades.nr++;
+	pending->trades.items[nr] = (struct mmshim_trade) { .from = source, .to = loan->block };
+	pending->items[nr].index = pending->batch->nr_done;
+	pending->items[nr].placement = job->placement;
+	pending->items[nr].loan = *loan;
+	pending->trades.nr++;
 	return true;
 }
 
-/* Their items have been reported as done, and now get their true outcomes. */
-static int trade_postponed(struct mmshim_postponed *later, struct mmshim_pool *pool)
+/* The deferred items were reported as MMSHIM_DONE, and now get their real status. */
+static int trade_deferred(struct mmshim_deferred *pending, struct mmshim_pool *pool)
 {
-	const struct mmshim_batch *batch = later->batch;
+	const struct mmshim_batch *batch = pending->batch;
 	struct mmshim_array array;
 	unsigned int i;
 	int err;
 
-	mmshim_trade(&later->trades);
+	mmshim_trade(&pending->trades);
 
 	err = mmshim_array_init(&array, batch->items, batch->nr_items, batch->item_size,
 				sizeof(struct mmshim_placement));
-	for (i = 0; i < later->trades.nr; i++) {
-		struct mmshim_placement *placement = &later->items[i].placement;
-		struct mmshim_trade *trade = &later->trades.items[i];
-		struct mmshim_loan *loan = &later->items[i].loan;
+	for (i = 0; i < pending->trades.nr; i++) {
+		struct mmshim_placement *placement = &pending->items[i].placement;
+		struct mmshim_trade *trade = &pending->trades.items[i];
+		struct mmshim_loan *loan = &pending->items[i].loan;
 
 		loan->used = trade->status == MMSHIM_DONE;
 		if (loan->used)
@@ -256,13 +256,13 @@ static int trade_postponed(struct mmshim_postponed *later, struct mmshim_pool *p
 
 		placement->item.status = trade->status;
 		placement->item.pages = loan->used && !trade->copied ? HPAGE_PMD_NR : 0;
-		err = err ?: mmshim_array_put(&array, later->items[i].index, placement);
+		err = err ?: mmshim_array_put(&array, pending->items[i].index, placement);
 	}
 	return err;
 }
 
 static enum mmshim_status place(struct vm_area_struct *vma,
-				const struct mmshim_survey *survey,
+				const struct mmshim_region_info *info,
 				struct mmshim_item *item, u32 flags)
 {
 	struct mmshim_job *job = mmshim_job_of(item);
@@ -270,19 +270,19 @@ static enum mmshim_status place(struct vm_area_struct *vma,
 	enum mmshim_status status = MMSHIM_DONE;
 	struct mmshim_loan loan = {};
 
-	if (survey->region.page_shift == PMD_SHIFT)
+	if (info->region.page_shift == PMD_SHIFT)
 		status = check_huge(vma, item->addr, frame);
 	status = status ?: borrow(job, vma, &loan);
 	if (status == MMSHIM_NOT_HELD && (flags & MMSHIM_PLACE_CLAIM))
-		return mmshim_place_claiming(vma, survey, item, flags);
+		return mmshim_place_claiming(vma, info, item, flags);
 
-	if (status == MMSHIM_DONE && job->postponed && postpone(job, vma, &loan)) {
+	if (status == MMSHIM_DONE && job->deferred && defer_trade(job, vma, &loan)) {
 		mmap_read_unlock(vma->vm_mm);
 		return MMSHIM_DONE;
 	}
 
 	if (status == MMSHIM_DONE)
-		status = mmshim_place_loan(vma, survey, item, &loan, flags);
+		status = mmshim_place_loan(vma, info, item, &loan, flags);
 	else
 		mmap_read_unlock(vma->vm_mm);
 
@@ -292,7 +292,7 @@ static enum mmshim_status place(struct vm_area_struct *vma,
 
 int mmshim_place(struct mmshim_pool *pool, struct mmshim_batch *arg)
 {
-	struct mmshim_postponed *later __free(kfree) = NULL;
+	struct mmshim_deferred *pending __free(kfree) = NULL;
 	struct mmshim_action action = {
 		.flags = MMSHIM_PROMOTE_NO_RECLAIM | MMSHIM_PLACE_CLAIM | MMSHIM_PLACE_TRADE,
 		.max_limit = HPAGE_PMD_NR,
@@ -307,12 +307,12 @@ int mmshim_place(struct mmshim_pool *pool, struct mmshim_batch *arg)
 
 	if (arg->nr_items > MMSHIM_MAX_TRADES)
 		return -E2BIG;
-	later = kzalloc(sizeof(*later), GFP_KERNEL);
-	if (!later)
+	pending = kzalloc(sizeof(*pending), GFP_KERNEL);
+	if (!pending)
 		return -ENOMEM;
-	later->batch = arg;
-	action.postponed = later;
+	pending->batch = arg;
+	action.deferred = pending;
 
 	err = mmshim_run_batch(arg, &action);
-	return trade_postponed(later, pool) ?: err;
+	return trade_deferred(pending, pool) ?: err;
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The bookkeeping of the reserve. Bitmaps find a block by its place, and
+ * The bookkeeping of the reserve. Bitmaps find a block by its PFN, and
  * lists find one that is not lent by its zone.
  */
 #include <linux/bitmap.h>
@@ -14,7 +14,7 @@
 #include "pool.h"
 
 /* In the order of eviction: what took the least work to get goes first. */
-enum shelf { LOOSE, LOOSE_ZEROED, FIXED, FIXED_ZEROED, NR_SHELVES };
+enum block_type { LOOSE, LOOSE_ZEROED, FIXED, FIXED_ZEROED, NR_BLOCK_TYPES };
 
 struct pool_gigabyte {
 	DECLARE_BITMAP(fixed, GIGABYTE_BLOCKS);
@@ -24,8 +24,8 @@ struct pool_gigabyte {
 };
 
 struct pool_node {
-	unsigned int held[NR_SHELVES];		/* lent or not */
-	struct list_head idle[MAX_NR_ZONES][NR_SHELVES];
+	unsigned int held[NR_BLOCK_TYPES];	/* lent or not */
+	struct list_head idle[MAX_NR_ZONES][NR_BLOCK_TYPES];
 };
 
 struct mmshim_pool {
@@ -46,7 +46,7 @@ static struct pool_gigabyte *gigabyte_of(struct mmshim_pool *pool,
 	return xa_load(&pool->gigabytes, frame / GIGABYTE_FRAMES);
 }
 
-static enum shelf shelf_of(struct pool_gigabyte *gigabyte, unsigned int index)
+static enum block_type block_type_of(struct pool_gigabyte *gigabyte, unsigned int index)
 {
 	bool zeroed = test_bit(index, gigabyte->zeroed);
 
@@ -55,38 +55,38 @@ static enum shelf shelf_of(struct pool_gigabyte *gigabyte, unsigned int index)
 	return zeroed ? FIXED_ZEROED : FIXED;
 }
 
-static void enter(struct mmshim_pool *pool, struct folio *block, bool loose,
-		  bool zeroed, bool lent)
+static void add_block(struct mmshim_pool *pool, struct folio *block, bool loose,
+		      bool zeroed, bool lent)
 {
 	struct pool_gigabyte *gigabyte = gigabyte_of(pool, folio_pfn(block));
 	unsigned int index = mmshim_block_index(folio_pfn(block));
 	struct pool_node *node = &pool->nodes[folio_nid(block)];
-	enum shelf shelf;
+	enum block_type block_type;
 
 	__set_bit(index, loose ? gigabyte->loose : gigabyte->fixed);
 	__assign_bit(index, gigabyte->zeroed, zeroed);
 	__assign_bit(index, gigabyte->lent, lent);
 
-	shelf = shelf_of(gigabyte, index);
-	node->held[shelf]++;
+	block_type = block_type_of(gigabyte, index);
+	node->held[block_type]++;
 	/* Newest first, so that eviction finishes one gigabyte before the next. */
 	if (!lent)
-		list_add(&block->lru, &node->idle[folio_zonenum(block)][shelf]);
+		list_add(&block->lru, &node->idle[folio_zonenum(block)][block_type]);
 }
 
-static enum shelf forget(struct mmshim_pool *pool, struct folio *block)
+static enum block_type del_block(struct mmshim_pool *pool, struct folio *block)
 {
 	struct pool_gigabyte *gigabyte = gigabyte_of(pool, folio_pfn(block));
 	unsigned int index = mmshim_block_index(folio_pfn(block));
-	enum shelf shelf = shelf_of(gigabyte, index);
+	enum block_type block_type = block_type_of(gigabyte, index);
 
-	pool->nodes[folio_nid(block)].held[shelf]--;
+	pool->nodes[folio_nid(block)].held[block_type]--;
 	if (!__test_and_clear_bit(index, gigabyte->lent))
 		list_del(&block->lru);
 	__clear_bit(index, gigabyte->fixed);
 	__clear_bit(index, gigabyte->loose);
 	__clear_bit(index, gigabyte->zeroed);
-	return shelf;
+	return block_type;
 }
 
 static struct folio *lend(struct mmshim_pool *pool, struct folio *block)
@@ -126,7 +126,7 @@ static void free_block(struct folio *block)
 		folio_put(block);
 }
 
-/* Memory offlining waits for such a block, and has had its one eviction. */
+/* Memory offlining waits for an isolated block, and MEM_GOING_OFFLINE evicts only once. */
 static bool being_offlined(struct folio *block)
 {
 	return is_migrate_isolate_page(&block->page);
@@ -135,7 +135,7 @@ static bool being_offlined(struct folio *block)
 struct mmshim_pool *mmshim_pool_create(void)
 {
 	struct mmshim_pool *pool;
-	int nid, zone, shelf;
+	int nid, zone, block_type;
 
 	pool = kvzalloc(struct_size(pool, nodes, nr_node_ids), GFP_KERNEL_ACCOUNT);
 	if (!pool)
@@ -145,8 +145,8 @@ struct mmshim_pool *mmshim_pool_create(void)
 	xa_init(&pool->gigabytes);
 	for (nid = 0; nid < nr_node_ids; nid++)
 		for (zone = 0; zone < MAX_NR_ZONES; zone++)
-			for (shelf = 0; shelf < NR_SHELVES; shelf++)
-				INIT_LIST_HEAD(&pool->nodes[nid].idle[zone][shelf]);
+			for (block_type = 0; block_type < NR_BLOCK_TYPES; block_type++)
+				INIT_LIST_HEAD(&pool->nodes[nid].idle[zone][block_type]);
 
 	guard(spinlock)(&pools_lock);
 	list_add(&pool->link, &pools);
@@ -162,7 +162,7 @@ static bool evict_at(struct mmshim_pool *pool, unsigned long frame)
 	    !(test_bit(index, gigabyte->fixed) || test_bit(index, gigabyte->loose)))
 		return false;
 
-	forget(pool, pfn_folio(frame));
+	del_block(pool, pfn_folio(frame));
 	return true;
 }
 
@@ -204,7 +204,7 @@ void mmshim_pool_put(struct mmshim_pool *pool)
 	kref_put(&pool->users, destroy);
 }
 
-static bool make_room(struct mmshim_pool *pool, unsigned long frame)
+static bool alloc_gigabyte_entry(struct mmshim_pool *pool, unsigned long frame)
 {
 	struct pool_gigabyte *gigabyte;
 	int err;
@@ -225,15 +225,15 @@ static bool make_room(struct mmshim_pool *pool, unsigned long frame)
 /* Takes over @block, fresh from the allocator. On failure it is freed. */
 bool mmshim_pool_add(struct mmshim_pool *pool, struct folio *block, bool loose)
 {
-	/* Then the allocator has just cleared it. */
+	/* Under init_on_alloc, the allocator has just cleared the block. */
 	bool zeroed = want_init_on_alloc(GFP_TRANSHUGE_LIGHT);
-	bool added = make_room(pool, folio_pfn(block));
+	bool added = alloc_gigabyte_entry(pool, folio_pfn(block));
 
 	account(block, BLOCK_FRAMES);
 	spin_lock(&pools_lock);
 	added = added && !being_offlined(block);
 	if (added)
-		enter(pool, block, loose, zeroed, false);
+		add_block(pool, block, loose, zeroed, false);
 	spin_unlock(&pools_lock);
 
 	if (!added)
@@ -241,7 +241,7 @@ bool mmshim_pool_add(struct mmshim_pool *pool, struct folio *block, bool loose)
 	return added;
 }
 
-/* Returns whether the block at @frame is held. If it was loose, it is no more. */
+/* Returns whether the block at @frame is held. A loose block becomes fixed. */
 bool mmshim_pool_fix(struct mmshim_pool *pool, unsigned long frame)
 {
 	struct pool_gigabyte *gigabyte = gigabyte_of(pool, frame);
@@ -253,9 +253,9 @@ bool mmshim_pool_fix(struct mmshim_pool *pool, unsigned long frame)
 	guard(spinlock)(&pools_lock);
 	if (test_bit(index, gigabyte->loose)) {
 		bool lent = test_bit(index, gigabyte->lent);
-		bool zeroed = forget(pool, pfn_folio(frame)) == LOOSE_ZEROED;
+		bool zeroed = del_block(pool, pfn_folio(frame)) == LOOSE_ZEROED;
 
-		enter(pool, pfn_folio(frame), false, zeroed, lent);
+		add_block(pool, pfn_folio(frame), false, zeroed, lent);
 	}
 	return test_bit(index, gigabyte->fixed);
 }
@@ -270,36 +270,36 @@ bool mmshim_pool_holds(struct mmshim_pool *pool, unsigned long frame)
 	       (test_bit(index, gigabyte->fixed) || test_bit(index, gigabyte->loose));
 }
 
-struct mmshim_stock mmshim_pool_fixed(struct mmshim_pool *pool,
-				      unsigned long start, unsigned long end)
+struct mmshim_block_counts mmshim_pool_fixed(struct mmshim_pool *pool,
+					     unsigned long start, unsigned long end)
 {
 	struct pool_gigabyte *gigabyte = gigabyte_of(pool, start);
 	unsigned int index = mmshim_block_index(start);
-	struct mmshim_stock stock = {};
+	struct mmshim_block_counts counts = {};
 
 	if (!gigabyte)
-		return stock;
+		return counts;
 
 	guard(spinlock)(&pools_lock);
 	for_each_set_bit_from(index, gigabyte->fixed, mmshim_block_index(end - 1) + 1) {
-		stock.held++;
-		stock.zeroed += test_bit(index, gigabyte->zeroed);
+		counts.held++;
+		counts.zeroed += test_bit(index, gigabyte->zeroed);
 	}
-	return stock;
+	return counts;
 }
 
-struct mmshim_stock mmshim_pool_loose(struct mmshim_pool *pool, int nid)
+struct mmshim_block_counts mmshim_pool_loose(struct mmshim_pool *pool, int nid)
 {
 	unsigned int *held = pool->nodes[nid].held;
 
 	guard(spinlock)(&pools_lock);
-	return (struct mmshim_stock) {
+	return (struct mmshim_block_counts) {
 		.held = held[LOOSE] + held[LOOSE_ZEROED],
 		.zeroed = held[LOOSE_ZEROED],
 	};
 }
 
-static struct folio *unless_poisoned(struct mmshim_pool *pool, struct folio *block)
+static struct folio *discard_if_poisoned(struct mmshim_pool *pool, struct folio *block)
 {
 	if (!block || !poisoned(block))
 		return block;
@@ -322,24 +322,24 @@ struct folio *mmshim_pool_lend_fixed(struct mmshim_pool *pool,
 		block = lend(pool, pfn_folio(frame));
 	}
 	spin_unlock(&pools_lock);
-	return unless_poisoned(pool, block);
+	return discard_if_poisoned(pool, block);
 }
 
 struct folio *mmshim_pool_lend_loose(struct mmshim_pool *pool, int nid,
 				     enum zone_type highest, bool zeroed)
 {
-	enum shelf shelf = zeroed ? LOOSE_ZEROED : LOOSE;
+	enum block_type block_type = zeroed ? LOOSE_ZEROED : LOOSE;
 	struct folio *block = NULL;
 	int zone;
 
 	spin_lock(&pools_lock);
 	for (zone = highest; zone >= 0 && !block; zone--)
-		block = list_first_entry_or_null(&pool->nodes[nid].idle[zone][shelf],
+		block = list_first_entry_or_null(&pool->nodes[nid].idle[zone][block_type],
 						 struct folio, lru);
 	if (block)
 		lend(pool, block);
 	spin_unlock(&pools_lock);
-	return unless_poisoned(pool, block);
+	return discard_if_poisoned(pool, block);
 }
 
 static struct folio *find_gigabyte(struct mmshim_pool *pool, int nid,
@@ -383,7 +383,7 @@ struct folio *mmshim_pool_lend_gigabyte(struct mmshim_pool *pool, int nid,
 		return NULL;
 
 	for (bad = 0; bad < GIGABYTE_BLOCKS; bad++)
-		if (!unless_poisoned(pool, mmshim_nth_block(first, bad)))
+		if (!discard_if_poisoned(pool, mmshim_nth_block(first, bad)))
 			break;
 	if (bad == GIGABYTE_BLOCKS)
 		return first;
@@ -402,10 +402,10 @@ void mmshim_pool_return(struct mmshim_pool *pool, struct folio *block, bool zero
 	mem_cgroup_uncharge(block);
 
 	spin_lock(&pools_lock);
-	loose = forget(pool, block) < FIXED;
+	loose = del_block(pool, block) < FIXED;
 	kept = !being_offlined(block);
 	if (kept)
-		enter(pool, block, loose, zeroed, false);
+		add_block(pool, block, loose, zeroed, false);
 	spin_unlock(&pools_lock);
 
 	if (!kept)
@@ -415,14 +415,14 @@ void mmshim_pool_return(struct mmshim_pool *pool, struct folio *block, bool zero
 /* The block is a process's huge page now. */
 void mmshim_pool_spend(struct mmshim_pool *pool, struct folio *block)
 {
-	enum shelf shelf;
+	enum block_type block_type;
 
 	spin_lock(&pools_lock);
-	shelf = forget(pool, block);
+	block_type = del_block(pool, block);
 	spin_unlock(&pools_lock);
 
 	count_vm_event(THP_RESERVE_ALLOC);
-	if (shelf == LOOSE_ZEROED || shelf == FIXED_ZEROED)
+	if (block_type == LOOSE_ZEROED || block_type == FIXED_ZEROED)
 		count_vm_event(THP_RESERVE_ZEROED_ALLOC);
 	account(block, -BLOCK_FRAMES);
 	folio_put(block);
@@ -431,7 +431,7 @@ void mmshim_pool_spend(struct mmshim_pool *pool, struct folio *block)
 void mmshim_pool_discard(struct mmshim_pool *pool, struct folio *block)
 {
 	scoped_guard(spinlock, &pools_lock)
-		forget(pool, block);
+		del_block(pool, block);
 	free_block(block);
 }
 
@@ -457,29 +457,29 @@ unsigned long mmshim_pools_count(int nid)
 {
 	struct mmshim_pool *pool;
 	unsigned long blocks = 0;
-	int shelf;
+	int block_type;
 
 	guard(spinlock)(&pools_lock);
 	list_for_each_entry(pool, &pools, link)
-		for (shelf = 0; shelf < NR_SHELVES; shelf++)
-			blocks += pool->nodes[nid].held[shelf];
+		for (block_type = 0; block_type < NR_BLOCK_TYPES; block_type++)
+			blocks += pool->nodes[nid].held[block_type];
 	return blocks;
 }
 
-static struct folio *forget_cheapest(struct zone *zone)
+static struct folio *del_cheapest_block(struct zone *zone)
 {
 	struct mmshim_pool *pool;
 	struct list_head *idle;
 	struct folio *block;
-	int shelf;
+	int block_type;
 
 	guard(spinlock)(&pools_lock);
-	for (shelf = 0; shelf < NR_SHELVES; shelf++) {
+	for (block_type = 0; block_type < NR_BLOCK_TYPES; block_type++) {
 		list_for_each_entry(pool, &pools, link) {
 			idle = pool->nodes[zone_to_nid(zone)].idle[zone_idx(zone)];
-			block = list_first_entry_or_null(&idle[shelf], struct folio, lru);
+			block = list_first_entry_or_null(&idle[block_type], struct folio, lru);
 			if (block) {
-				forget(pool, block);
+				del_block(pool, block);
 				return block;
 			}
 		}
@@ -490,7 +490,7 @@ static struct folio *forget_cheapest(struct zone *zone)
 /* Frees one block of @zone, if there is one that is not lent. */
 bool mmshim_pools_evict(struct zone *zone)
 {
-	struct folio *block = forget_cheapest(zone);
+	struct folio *block = del_cheapest_block(zone);
 
 	if (block)
 		free_block(block);

@@ -17,7 +17,7 @@
 #define GIGABYTE_FRAMES	BIT(PUD_ORDER)
 #define GIGABYTE_BLOCKS	PTRS_PER_PMD
 
-struct mmshim_stock {
+struct mmshim_block_counts {
 	unsigned int held;
 	unsigned int zeroed;
 };
@@ -48,9 +48,9 @@ void mmshim_pool_put(struct mmshim_pool *pool);
 bool mmshim_pool_add(struct mmshim_pool *pool, struct folio *block, bool loose);
 bool mmshim_pool_fix(struct mmshim_pool *pool, unsigned long frame);
 bool mmshim_pool_holds(struct mmshim_pool *pool, unsigned long frame);
-struct mmshim_stock mmshim_pool_fixed(struct mmshim_pool *pool,
-				      unsigned long start, unsigned long end);
-struct mmshim_stock mmshim_pool_loose(struct mmshim_pool *pool, int nid);
+struct mmshim_block_counts mmshim_pool_fixed(struct mmshim_pool *pool,
+					     unsigned long start, unsigned long end);
+struct mmshim_block_counts mmshim_pool_loose(struct mmshim_pool *pool, int nid);
 
 struct folio *mmshim_pool_lend_fixed(struct mmshim_pool *pool,
 				     unsigned long frame, bool *zeroed);

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Giving the reserve back unasked: to reclaim, in place of an OOM kill, and
- * to memory offlining.
+ * Shrinking the reserve: from reclaim, from the OOM notifier, and for memory
+ * offlining.
  */
 #include <linux/memory.h>
 #include <linux/oom.h>
@@ -11,14 +11,14 @@
 #include "pool.h"
 #include "table.h"
 
-/* Of each zone. The allocation tries again, and comes back if it needs more. */
+/* Blocks freed per zone and OOM notification. The allocation retries if it needs more. */
 #define OOM_BLOCKS	16
-/* What a node must still have to give once a gigabyte has become anonymous. */
+/* What a node must still have available once a gigabyte has become anonymous. */
 #define HEADROOM	(GIGABYTE_FRAMES / 8)
 
 /*
  * Would @pgdat be short of base pages, for allocations up to zone @highest,
- * with @taken fewer? The mark is above the one that kswapd works towards, so
+ * with @taken fewer? The mark is twice kswapd's high watermark, so
  * the reserve goes before the page cache does.
  */
 bool mmshim_node_short(pg_data_t *pgdat, enum zone_type highest,
@@ -79,7 +79,7 @@ unsigned long mmshim_shrink_reserve(pg_data_t *pgdat, int highest)
 	return freed;
 }
 
-/* We are not told which nodes the allocation may use, so all of them give. */
+/* We are not told which nodes the allocation may use, so shrink every zone. */
 static int evict_for_oom(struct notifier_block *notifier, unsigned long unused,
 			 void *data)
 {
@@ -109,7 +109,7 @@ static int evict_for_offlining(struct notifier_block *notifier,
 	     frame < range->start_pfn + range->nr_pages; frame += BLOCK_FRAMES) {
 		struct page *page = pfn_to_online_page(frame);
 
-		/* Its spare pages look free, and offlining would wait for them forever. */
+		/* The pool's spare pages look free, and offlining would wait for them forever. */
 		if (page && mmshim_table_pooled(page))
 			return notifier_from_errno(-EBUSY);
 		mmshim_pools_evict_at(frame);

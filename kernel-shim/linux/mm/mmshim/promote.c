@@ -9,10 +9,10 @@
 
 /* Returns MMSHIM_DONE if a collapse is worth allocating for. */
 enum mmshim_status mmshim_may_collapse(struct vm_area_struct *vma,
-				       const struct mmshim_survey *survey,
+				       const struct mmshim_region_info *info,
 				       const struct mmshim_item *item)
 {
-	const struct mmshim_region *region = &survey->region;
+	const struct mmshim_region *region = &info->region;
 
 	if (region->page_shift == PMD_SHIFT)
 		return MMSHIM_ALREADY_HUGE;
@@ -22,7 +22,7 @@ enum mmshim_status mmshim_may_collapse(struct vm_area_struct *vma,
 		return MMSHIM_NOHUGEPAGE;
 	if (region->flags & MMSHIM_REGION_READ_ONLY)
 		return MMSHIM_READ_ONLY;
-	if (survey->poisoned)
+	if (info->poisoned)
 		return MMSHIM_POISONED;
 	if (region->swapped)
 		return MMSHIM_SWAPPED;
@@ -62,7 +62,7 @@ static enum mmshim_status to_status(enum scan_result result)
 	case SCAN_PAGE_LOCK:
 	case SCAN_PAGE_LRU:
 	case SCAN_DEL_PAGE_LRU:
-	/* Under migration, or changed since the survey; a retry will tell how. */
+	/* Under migration, or changed since the scan; a retry will tell how. */
 	case SCAN_PTE_NON_PRESENT:
 	case SCAN_PMD_NULL:
 	case SCAN_VMA_CHECK:
@@ -118,15 +118,15 @@ static struct mmshim_loan borrow(struct mmshim_pool *pool,
 }
 
 static enum mmshim_status promote(struct vm_area_struct *vma,
-				  const struct mmshim_survey *survey,
+				  const struct mmshim_region_info *info,
 				  struct mmshim_item *item, u32 flags)
 {
-	enum mmshim_status status = mmshim_may_collapse(vma, survey, item);
+	enum mmshim_status status = mmshim_may_collapse(vma, info, item);
 	struct mmshim_job *job = mmshim_job_of(item);
-	int nid = survey->region.node;
+	int nid = info->region.node;
 	struct mmshim_loan loan;
 
-	/* All of its pages are under migration. */
+	/* All of the region's pages are under migration. */
 	if (status == MMSHIM_DONE && nid == NUMA_NO_NODE)
 		status = MMSHIM_BUSY;
 	if (status != MMSHIM_DONE) {
@@ -135,7 +135,7 @@ static enum mmshim_status promote(struct vm_area_struct *vma,
 	}
 
 	nid = mmshim_node_for(job->task, vma, item->addr, nid);
-	loan = borrow(job->pool, &survey->region, nid);
+	loan = borrow(job->pool, &info->region, nid);
 	status = mmshim_collapse(vma, item, flags, &loan, false);
 	mmshim_end_loan(job->pool, &loan);
 	return status;

@@ -13,7 +13,7 @@
 #include "leaf.h"
 #include "mmshim.h"
 
-#define SURVEY_AGE	(MMSHIM_SCAN_ACCESSED | MMSHIM_SCAN_CLEAR)
+#define SCAN_AGE_FLAGS	(MMSHIM_SCAN_ACCESSED | MMSHIM_SCAN_CLEAR)
 
 bool mmshim_vma_suitable(struct vm_area_struct *vma)
 {
@@ -42,11 +42,11 @@ static u16 mapping_flags(struct vm_area_struct *vma, unsigned long addr)
 	return flags;
 }
 
-static void count_folio(struct mmshim_survey *survey, struct folio *folio,
+static void count_folio(struct mmshim_region_info *info, struct folio *folio,
 			unsigned int nr_pages, bool dirty)
 {
-	struct mmshim_region *region = &survey->region;
-	u16 *pages = survey->node_pages;
+	struct mmshim_region *region = &info->region;
+	u16 *pages = info->node_pages;
 	int nid = folio_nid(folio);
 
 	region->present += nr_pages;
@@ -66,19 +66,19 @@ static void count_folio(struct mmshim_survey *survey, struct folio *folio,
 		region->node = nid;
 }
 
-static void count_non_present(struct mmshim_survey *survey, swp_entry_t entry)
+static void count_non_present(struct mmshim_region_info *info, swp_entry_t entry)
 {
 	if (is_migration_entry(entry))
-		survey->region.present++;
+		info->region.present++;
 	else if (is_hwpoison_entry(entry) || is_poisoned_swp_entry(entry))
-		survey->poisoned = true;
+		info->poisoned = true;
 	else if (!is_pte_marker_entry(entry))
-		survey->region.swapped++;
+		info->region.swapped++;
 }
 
 /*
  * We share the accessed bit with reclaim, as page_idle and DAMON do. When we
- * take it, PG_young tells reclaim; when reclaim takes it, it clears PG_idle.
+ * clear it, PG_young tells reclaim; when reclaim clears it, it clears PG_idle.
  */
 static bool note_young(struct folio *folio, bool young)
 {
@@ -103,26 +103,26 @@ static void mark_table_idle(struct vm_area_struct *vma, unsigned long addr,
 	}
 }
 
-static bool pte_was_young(struct mmshim_survey *survey,
+static bool pte_was_young(struct mmshim_region_info *info,
 			  struct vm_area_struct *vma, unsigned long addr,
 			  pte_t *pte, struct folio *folio)
 {
-	if (!(survey->flags & MMSHIM_SCAN_CLEAR))
+	if (!(info->flags & MMSHIM_SCAN_CLEAR))
 		return pte_young(ptep_get(pte)) ||
 		       mmu_notifier_test_young(vma->vm_mm, addr);
 
 	return note_young(folio, ptep_clear_young_notify(vma, addr, pte));
 }
 
-static bool pmd_was_young(struct mmshim_survey *survey,
+static bool pmd_was_young(struct mmshim_region_info *info,
 			  struct vm_area_struct *vma, unsigned long addr,
 			  pmd_t *pmd, struct folio *folio)
 {
 	bool young;
 	int i;
 
-	if (survey->flags & MMSHIM_SCAN_CLEAR) {
-		if (survey->region.flags & MMSHIM_REGION_GIGANTIC)
+	if (info->flags & MMSHIM_SCAN_CLEAR) {
+		if (info->region.flags & MMSHIM_REGION_GIGANTIC)
 			young = mmshim_leaf_clear_young(pmd);
 		else
 			young = pmdp_clear_young_notify(vma, addr, pmd);
@@ -141,11 +141,11 @@ static bool pmd_was_young(struct mmshim_survey *survey,
 	return young;
 }
 
-static void survey_huge(struct mmshim_survey *survey,
-			struct vm_area_struct *vma, unsigned long addr,
-			pmd_t *pmd)
+static void scan_huge_pmd(struct mmshim_region_info *info,
+			  struct vm_area_struct *vma, unsigned long addr,
+			  pmd_t *pmd)
 {
-	struct mmshim_region *region = &survey->region;
+	struct mmshim_region *region = &info->region;
 	pmd_t entry = pmdp_get(pmd);
 	struct folio *folio;
 	bool idle;
@@ -155,7 +155,7 @@ static void survey_huge(struct mmshim_survey *survey,
 
 	region->page_shift = PMD_SHIFT;
 	if (!pmd_present(entry)) {
-		/* Under migration: still resident, but we may not look. */
+		/* Under migration: still resident, but the folio must not be touched. */
 		region->present = HPAGE_PMD_NR;
 		return;
 	}
@@ -164,20 +164,20 @@ static void survey_huge(struct mmshim_survey *survey,
 		region->flags |= MMSHIM_REGION_GIGANTIC;
 
 	folio = pmd_folio(entry);
-	count_folio(survey, folio, HPAGE_PMD_NR, pmd_dirty(entry));
-	if (!(survey->flags & SURVEY_AGE))
+	count_folio(info, folio, HPAGE_PMD_NR, pmd_dirty(entry));
+	if (!(info->flags & SCAN_AGE_FLAGS))
 		return;
 
 	idle = folio_test_idle(folio);
-	if (pmd_was_young(survey, vma, addr, pmd, folio) || !idle)
+	if (pmd_was_young(info, vma, addr, pmd, folio) || !idle)
 		region->accessed = HPAGE_PMD_NR;
 }
 
-static void survey_table(struct mmshim_survey *survey,
-			 struct vm_area_struct *vma, unsigned long addr,
-			 pte_t *pte)
+static void scan_pte_table(struct mmshim_region_info *info,
+			   struct vm_area_struct *vma, unsigned long addr,
+			   pte_t *pte)
 {
-	struct mmshim_region *region = &survey->region;
+	struct mmshim_region *region = &info->region;
 	DECLARE_BITMAP(accessed, PTRS_PER_PTE) = {};
 	struct folio *folio;
 	int i;
@@ -188,22 +188,22 @@ static void survey_table(struct mmshim_survey *survey,
 		if (pte_none(entry))
 			continue;
 		if (!pte_present(entry)) {
-			count_non_present(survey, pte_to_swp_entry(entry));
+			count_non_present(info, pte_to_swp_entry(entry));
 			continue;
 		}
 		if (is_zero_pfn(pte_pfn(entry))) {
-			survey->zero_mapped++;
+			info->zero_mapped++;
 			continue;
 		}
 
 		folio = vm_normal_folio(vma, addr, entry);
 		if (!folio)
 			continue;
-		count_folio(survey, folio, 1, pte_dirty(entry));
-		if (!(survey->flags & SURVEY_AGE))
+		count_folio(info, folio, 1, pte_dirty(entry));
+		if (!(info->flags & SCAN_AGE_FLAGS))
 			continue;
 
-		if (pte_was_young(survey, vma, addr, pte, folio) ||
+		if (pte_was_young(info, vma, addr, pte, folio) ||
 		    !folio_test_idle(folio)) {
 			__set_bit(i, accessed);
 			region->accessed++;
@@ -217,16 +217,16 @@ static void survey_table(struct mmshim_survey *survey,
 }
 
 /**
- * mmshim_survey() - describe one region
- * @survey: says what is wanted, and receives the answer
+ * mmshim_region_info() - describe one region
+ * @info: says what is wanted, and receives the answer
  * @vma: a suitable VMA that holds the whole region, with mmap_lock held
  * @addr: the region's address
  * @pmd: its entry, or NULL if an upper level is empty
  */
-void mmshim_survey(struct mmshim_survey *survey, struct vm_area_struct *vma,
-		   unsigned long addr, pmd_t *pmd)
+void mmshim_region_info(struct mmshim_region_info *info, struct vm_area_struct *vma,
+			unsigned long addr, pmd_t *pmd)
 {
-	struct mmshim_region *region = &survey->region;
+	struct mmshim_region *region = &info->region;
 	spinlock_t *ptl;	/* of the huge entry, or of the table */
 	pte_t *pte;
 
@@ -236,32 +236,32 @@ void mmshim_survey(struct mmshim_survey *survey, struct vm_area_struct *vma,
 		.node = NUMA_NO_NODE,
 		.page_shift = PAGE_SHIFT,
 	};
-	survey->zero_mapped = 0;
-	survey->poisoned = false;
-	if (survey->node_pages)
-		memset16(survey->node_pages, 0, nr_node_ids);
+	info->zero_mapped = 0;
+	info->poisoned = false;
+	if (info->node_pages)
+		memset16(info->node_pages, 0, nr_node_ids);
 
 	/* A fault, a split or a zap may change the entry's kind under us. */
 	while (pmd && !pmd_none(pmdp_get_lockless(pmd))) {
 		ptl = pmd_trans_huge_lock(pmd, vma);
 		if (ptl) {
-			survey_huge(survey, vma, addr, pmd);
+			scan_huge_pmd(info, vma, addr, pmd);
 			spin_unlock(ptl);
 			break;
 		}
 
 		pte = pte_offset_map_lock(vma->vm_mm, pmd, addr, &ptl);
 		if (pte) {
-			survey_table(survey, vma, addr, pte);
-			if (survey->flags & MMSHIM_SCAN_CLEAR)
+			scan_pte_table(info, vma, addr, pte);
+			if (info->flags & MMSHIM_SCAN_CLEAR)
 				mark_table_idle(vma, addr, pte);
 			pte_unmap_unlock(pte, ptl);
 			break;
 		}
 	}
 
-	survey->stale_tlb = (survey->flags & MMSHIM_SCAN_CLEAR) && region->accessed;
-	if (!(survey->flags & MMSHIM_SCAN_ACCESSED)) {
+	info->stale_tlb = (info->flags & MMSHIM_SCAN_CLEAR) && region->accessed;
+	if (!(info->flags & MMSHIM_SCAN_ACCESSED)) {
 		region->accessed = 0;
 		region->edges = 0;
 	}

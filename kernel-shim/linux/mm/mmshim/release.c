@@ -9,7 +9,7 @@
 int mmshim_release(struct mmshim_pool *pool, struct mmshim_blocks *arg)
 {
 	unsigned int left = arg->max_blocks;
-	struct mmshim_stock stock;
+	struct mmshim_block_counts counts;
 	unsigned long frame;
 	struct folio *block;
 	bool zeroed;
@@ -27,8 +27,8 @@ int mmshim_release(struct mmshim_pool *pool, struct mmshim_blocks *arg)
 		cond_resched();
 	}
 
-	stock = mmshim_pool_fixed(pool, arg->start, arg->end);
-	arg->held = stock.held;
-	arg->zeroed = stock.zeroed;
+	counts = mmshim_pool_fixed(pool, arg->start, arg->end);
+	arg->held = counts.held;
+	arg->zeroed = counts.zeroed;
 	return 0;
 }

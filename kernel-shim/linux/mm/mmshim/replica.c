@@ -13,7 +13,7 @@
  * The replica's lock makes a load atomic with respect to a flush. It also keeps
  * the master's tables alive for the walk, since they are freed only after one.
  *
- * For want of a table, an entry points at the master's: it is borrowed.
+ * When no table can be allocated, an entry points at the master's: it is borrowed.
  */
 #include <linux/mm.h>
 
@@ -25,8 +25,8 @@
 #define MAX_LEVELS	5
 /* In an entry above the leaves: the table is the replica's, and not borrowed. */
 #define OWN_TABLE	_PAGE_SOFTW1
-/* The neighbours that a fault loads too. A file's fault maps as many. */
-#define AROUND		16
+/* The neighbours that a fault loads too. File fault-around maps as many. */
+#define FAULT_AROUND_PTES		16
 
 /* The master's entries for an address, by level, down to the level where they end. */
 struct walk {
@@ -35,7 +35,7 @@ struct walk {
 	unsigned int end;
 };
 
-/* A probe inside the lock may fault on user memory, and must not take it again. */
+/* A kprobe or tracer inside the lock may fault on user memory, and must not take it again. */
 static DEFINE_PER_CPU(bool, holds_lock);
 
 static unsigned long lock_replica(struct replica *replica)
@@ -78,7 +78,7 @@ static unsigned long entry_end(unsigned long addr, unsigned int level)
 	return ALIGN(addr + 1, BIT(entry_shift(level)));
 }
 
-/* These go by what hardware sees, so a shim leaf is a leaf. */
+/* These helpers decode entries as hardware does, so a shim leaf is a leaf. */
 static bool is_leaf(pteval_t entry, unsigned int level)
 {
 	return (entry & _PAGE_PRESENT) && (level == 1 || (entry & _PAGE_PSE));
@@ -180,7 +180,7 @@ static pteval_t *take_spare(struct replica *replica)
 }
 
 /* Returns the replica's slot for the end of @walk, or NULL if it had to borrow. */
-static pteval_t *follow(struct replica *replica, const struct walk *walk, unsigned long addr)
+static pteval_t *walk_replica(struct replica *replica, const struct walk *walk, unsigned long addr)
 {
 	pteval_t *slot = (pteval_t *)replica->root + index_of(addr, root_level());
 	unsigned int level;
@@ -219,10 +219,10 @@ static pteval_t load(struct replica *replica, unsigned long addr, bool write)
 
 	walk_master(&walk, replica, addr, _PAGE_ACCESSED | (write ? _PAGE_DIRTY : 0));
 	leaf = walk.entries[walk.end];
-	slot = leaf ? follow(replica, &walk, addr) : NULL;
+	slot = leaf ? walk_replica(replica, &walk, addr) : NULL;
 	if (slot) {
 		set_entry(replica, slot, walk.end, copy_of(leaf));
-		copy_around(slot, &walk, AROUND);
+		copy_around(slot, &walk, FAULT_AROUND_PTES);
 	}
 	return leaf;
 }
@@ -287,7 +287,7 @@ unsigned long mmshim_replica_fill(struct replica *replica, unsigned long addr)
 	guard(replica)(replica);
 	walk_master(&walk, replica, addr, 0);
 	if (walk.end == 1 || walk.entries[walk.end]) {
-		slot = follow(replica, &walk, addr);
+		slot = walk_replica(replica, &walk, addr);
 		if (slot)
 			copy_around(slot, &walk, walk.end == 1 ? PTRS_PER_PTE : 1);
 	}
@@ -298,36 +298,37 @@ unsigned long mmshim_replica_fill(struct replica *replica, unsigned long addr)
  * With @master, the tables go too if the range covers them or the master no
  * longer has them. Without it, all stay.
  */
-static void drop(struct replica *replica, pteval_t *table, pteval_t *master,
-		 unsigned int level, unsigned long addr, unsigned long end)
+static void zap_range(struct replica *replica, pteval_t *table, pteval_t *master,
+		      unsigned int level, unsigned long addr, unsigned long end)
 {
 	unsigned long next;
 
 	for (; addr < end; addr = next) {
 		unsigned int index = index_of(addr, level);
-		pteval_t entry = table[index], theirs;
+		pteval_t entry = table[index], master_entry;
 
 		next = min(entry_end(addr, level), end);
 		if (!entry)
 			continue;
 
-		theirs = master ? READ_ONCE(master[index]) : 0;
+		master_entry = master ? READ_ONCE(master[index]) : 0;
 		if (!is_own_table(entry, level))
 			set_entry(replica, table + index, level, 0);
 		else if (!master)
-			drop(replica, table_of(entry), NULL, level - 1, addr, next);
-		else if (is_table(theirs, level) && next - addr < BIT(entry_shift(level)))
-			drop(replica, table_of(entry), table_of(theirs), level - 1, addr, next);
+			zap_range(replica, table_of(entry), NULL, level - 1, addr, next);
+		else if (is_table(master_entry, level) && next - addr < BIT(entry_shift(level)))
+			zap_range(replica, table_of(entry), table_of(master_entry), level - 1,
+				  addr, next);
 		else
 			set_entry(replica, table + index, level, 0);
 	}
 }
 
-static void drop_from_root(struct replica *replica, pgd_t *master, unsigned long start,
-			   unsigned long end)
+static void zap_from_root(struct replica *replica, pgd_t *master, unsigned long start,
+			  unsigned long end)
 {
-	drop(replica, (pteval_t *)replica->root, (pteval_t *)master, root_level(), start,
-	     min(end, ALIGN(TASK_SIZE_MAX, PGDIR_SIZE)));
+	zap_range(replica, (pteval_t *)replica->root, (pteval_t *)master, root_level(), start,
+		  min(end, ALIGN(TASK_SIZE_MAX, PGDIR_SIZE)));
 }
 
 /*
@@ -340,12 +341,12 @@ bool mmshim_replica_flush(struct replica *replica, unsigned long start, unsigned
 		if (replica->stopped)
 			return false;
 		replica->flushes++;
-		drop_from_root(replica, replica->mm->pgd, start, end);
+		zap_from_root(replica, replica->mm->pgd, start, end);
 		if (list_empty(&replica->unlinked))
 			return false;
 		list_splice_init(&replica->unlinked, &replica->flushed);
 	}
-	queue_work(system_unbound_wq, &replica->reaper);
+	queue_work(system_unbound_wq, &replica->reap_work);
 	return true;
 }
 
@@ -353,7 +354,7 @@ bool mmshim_replica_flush(struct replica *replica, unsigned long start, unsigned
 void mmshim_replica_forget(struct replica *replica, unsigned long start, unsigned long end)
 {
 	guard(replica)(replica);
-	drop_from_root(replica, NULL, start, end);
+	zap_from_root(replica, NULL, start, end);
 }
 
 static void free_tree(struct replica *replica, pteval_t *table, unsigned int level)
@@ -375,14 +376,14 @@ static void free_trees(struct replica *replica, struct list_head *trees)
 		free_tree(replica, ptdesc_address(tree), tree->pt_index);
 }
 
-void mmshim_replica_reap(struct work_struct *reaper)
+void mmshim_replica_reap(struct work_struct *reap_work)
 {
-	struct replica *replica = container_of(reaper, struct replica, reaper);
+	struct replica *replica = container_of(reap_work, struct replica, reap_work);
 	LIST_HEAD(trees);
 
 	scoped_guard(replica, replica)
 		list_splice_init(&replica->flushed, &trees);
-	/* Their flushes run without preemption. */
+	/* Wait for the TLB flushes of these trees, which run without preemption. */
 	synchronize_rcu();
 	free_trees(replica, &trees);
 }
@@ -400,9 +401,9 @@ void mmshim_replica_empty(struct replica *replica)
 	pteval_t *spare;
 
 	/* Waiting for a reaper that is only queued could fill our own workqueue. */
-	cancel_work_sync(&replica->reaper);
+	cancel_work_sync(&replica->reap_work);
 	free_trees(replica, &replica->flushed);
-	drop_from_root(replica, replica->mm->pgd, 0, ULONG_MAX);
+	zap_from_root(replica, replica->mm->pgd, 0, ULONG_MAX);
 	free_trees(replica, &replica->unlinked);
 	while ((spare = take_spare(replica)))
 		mmshim_replica_free_table(replica, virt_to_page(spare));

@@ -14,7 +14,7 @@ struct mmshim_client;
 /**
  * struct replica - one copy
  * @lock: covers the entries, the lists and the counts of events
- * @root: both of PTI's halves
+ * @root: the PGD, with both of PTI's halves
  * @mm: whose tables it copies
  * @group: its number
  * @node: where its pages come from, or MMSHIM_FROM_POOL
@@ -25,11 +25,11 @@ struct mmshim_client;
  * @spares: empty tables, for faults that cannot allocate
  * @unlinked: trees that a CPU's paging caches may still lead to
  * @flushed: trees that a flush which is under way, or over, has made unreachable
- * @reaper: frees @flushed
+ * @reap_work: frees @flushed
  * @stopped: whether no CPU will walk it again
  * @faults: as in struct mmshim_replica
- * @flushes: likewise
- * @borrowed: likewise
+ * @flushes: as in struct mmshim_replica
+ * @borrowed: as in struct mmshim_replica
  */
 struct replica {
 	raw_spinlock_t lock;
@@ -44,7 +44,7 @@ struct replica {
 	struct list_head spares;
 	struct list_head unlinked;
 	struct list_head flushed;
-	struct work_struct reaper;
+	struct work_struct reap_work;
 	bool stopped;
 	u64 faults;
 	u64 flushes;
@@ -55,8 +55,8 @@ struct replica {
  * struct mmshim_replicas - all the copies of one address space
  * @link: in the list of all such sets
  * @owner: the client whose close ends it, or NULL if it was forced at boot
- * @mm: by mmgrab()
- * @funeral: frees it
+ * @mm: the address space, held by mmgrab()
+ * @free_work: frees the set after an RCU grace period
  * @nr: the number of groups
  * @of_group: their replicas
  * @group_of: by CPU; MMSHIM_NO_GROUP for one that walks @mm's own tables
@@ -65,14 +65,14 @@ struct mmshim_replicas {
 	struct list_head link;
 	struct mmshim_client *owner;
 	struct mm_struct *mm;
-	struct rcu_work funeral;
+	struct rcu_work free_work;
 	unsigned int nr;
 	struct replica *of_group[MMSHIM_MAX_GROUPS];
 	u8 group_of[];
 };
 
 /**
- * struct mmshim_grouping - the replicas that someone asks for
+ * struct mmshim_grouping - a requested set of replicas
  * @nr: the number of groups
  * @nodes: where each has its tables
  * @group_of: the group of each of nr_cpu_ids CPUs
@@ -101,7 +101,7 @@ void mmshim_replica_load(struct replica *replica, unsigned long addr, bool write
 unsigned long mmshim_replica_fill(struct replica *replica, unsigned long addr);
 bool mmshim_replica_flush(struct replica *replica, unsigned long start, unsigned long end);
 void mmshim_replica_forget(struct replica *replica, unsigned long start, unsigned long end);
-void mmshim_replica_reap(struct work_struct *reaper);
+void mmshim_replica_reap(struct work_struct *reap_work);
 void mmshim_replica_stop(struct replica *replica);
 void mmshim_replica_empty(struct replica *replica);
 

@@ -31,7 +31,7 @@ pgd_t *__mmshim_loaded_root(struct mm_struct *mm)
 	return replica ? replica->root : mm->pgd;
 }
 
-/* Interrupts are off, so it stays loaded. */
+/* Interrupts are off, so the replica stays loaded. */
 static struct replica *replica_for(unsigned long addr)
 {
 	struct replica *replica = this_cpu_read(loaded);
@@ -47,7 +47,7 @@ bool __mmshim_replica_missed(struct pt_regs *regs, unsigned long error_code,
 	if (!replica)
 		return false;
 
-	/* Otherwise the access may have come from anywhere, the allocator included. */
+	/* Allocate only if safe: an atomic access may come from the allocator itself. */
 	if ((regs->flags & X86_EFLAGS_IF) && !faulthandler_disabled())
 		mmshim_replica_top_up(replica);
 	return mmshim_replica_fault(replica, addr, error_code);

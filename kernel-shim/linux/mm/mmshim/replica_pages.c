@@ -13,7 +13,7 @@
 #include "table.h"
 
 #define GFP_REPLICA	(GFP_NOWAIT | __GFP_NOMEMALLOC)
-/* Without a pause, each fault in a full cgroup would zero a page and raise an event. */
+/* Without a backoff, each fault in a full cgroup would zero a page and raise a memcg event. */
 #define RETRY_DELAY	(HZ / 4)
 /* An aligned pair of pages, as PTI needs. */
 #define ROOT_ORDER	1
@@ -24,7 +24,7 @@ static struct page *take_pages(struct replica *replica, unsigned int order)
 	struct page *page = NULL;
 
 	if (replica->node == MMSHIM_FROM_POOL)
-		return mmshim_take_pooled_pages(MMSHIM_GROUP_SHELF(replica->group), order);
+		return mmshim_take_pooled_pages(MMSHIM_GROUP_SUBPOOL(replica->group), order);
 	if (test_bit(MMF_SHIM_POOL_TABLES, &replica->mm->flags))
 		page = mmshim_take_pooled_pages(replica->node, order);
 	if (page)
@@ -93,7 +93,7 @@ static enum mmshim_status make_root(struct replica *replica)
 	atomic_set(&replica->nr_tables, BIT(ROOT_ORDER));
 	replica->root = page_address(page);
 
-	/* As in pgd_ctor(). The list keeps the kernel's part up to date. */
+	/* As in pgd_ctor(). pgd_list keeps the kernel's part up to date. */
 	guard(spinlock)(&pgd_lock);
 	clone_pgd_range(replica->root + KERNEL_PGD_BOUNDARY, swapper_pg_dir + KERNEL_PGD_BOUNDARY,
 			KERNEL_PGD_PTRS);
@@ -120,7 +120,7 @@ enum mmshim_status mmshim_replica_create(struct replica **made, struct mm_struct
 	INIT_LIST_HEAD(&replica->spares);
 	INIT_LIST_HEAD(&replica->unlinked);
 	INIT_LIST_HEAD(&replica->flushed);
-	INIT_WORK(&replica->reaper, mmshim_replica_reap);
+	INIT_WORK(&replica->reap_work, mmshim_replica_reap);
 
 	status = make_root(replica);
 	if (status == MMSHIM_DONE)
@@ -130,7 +130,7 @@ enum mmshim_status mmshim_replica_create(struct replica **made, struct mm_struct
 	return status;
 }
 
-/* No CPU and no hook can reach it any more. */
+/* No CPU and no hook can reach the replica any more. */
 void mmshim_replica_destroy(struct replica *replica)
 {
 	struct page *root = virt_to_page(replica->root);

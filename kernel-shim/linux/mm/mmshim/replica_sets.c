@@ -35,7 +35,7 @@ static void move_cpus(struct mmshim_replicas *set, const u8 *group_of)
 	for (cpu = 0; cpu < nr_cpu_ids; cpu++)
 		WRITE_ONCE(set->group_of[cpu], group_of ? group_of[cpu] : MMSHIM_NO_GROUP);
 
-	/* switch_mm() joins the mask, and then reads its group. */
+	/* switch_mm() sets its bit in mm_cpumask(), and then reads its group. */
 	smp_mb();
 	on_each_cpu_mask(mm_cpumask(set->mm), mmshim_reload_root, set->mm, true);
 
@@ -50,9 +50,9 @@ static void move_cpus(struct mmshim_replicas *set, const u8 *group_of)
 
 static void free_set(struct work_struct *work)
 {
-	struct mmshim_replicas *set = container_of(to_rcu_work(work), typeof(*set), funeral);
+	struct mmshim_replicas *set = container_of(to_rcu_work(work), typeof(*set), free_work);
 
-	/* A CPU that is going offline gets no interrupt, and leaves its root last. */
+	/* A CPU that is going offline gets no IPI, and leaves its root last. */
 	cpus_read_lock();
 	static_branch_dec_cpuslocked(&mmshim_replicates);
 	cpus_read_unlock();
@@ -64,9 +64,9 @@ static void free_set(struct work_struct *work)
 }
 
 /* The hooks run without preemption, as does a CPU that is switching away. */
-static void bury(struct mmshim_replicas *set)
+static void free_set_deferred(struct mmshim_replicas *set)
 {
-	queue_rcu_work(system_unbound_wq, &set->funeral);
+	queue_rcu_work(system_unbound_wq, &set->free_work);
 }
 
 static struct mmshim_replicas *alloc_set(struct mm_struct *mm)
@@ -79,7 +79,7 @@ static struct mmshim_replicas *alloc_set(struct mm_struct *mm)
 	static_branch_inc(&mmshim_replicates);
 	mmgrab(mm);
 	set->mm = mm;
-	INIT_RCU_WORK(&set->funeral, free_set);
+	INIT_RCU_WORK(&set->free_work, free_set);
 	memset(set->group_of, MMSHIM_NO_GROUP, nr_cpu_ids);
 	return set;
 }
@@ -94,7 +94,7 @@ void mmshim_stop_replicas(struct mmshim_replicas *set)
 		mmshim_replica_stop(set->of_group[group]);
 	WRITE_ONCE(set->mm->context.replicas, NULL);
 	list_del(&set->link);
-	bury(set);
+	free_set_deferred(set);
 }
 
 static bool has_nodes(struct mmshim_replicas *set, const struct mmshim_grouping *grouping)
@@ -176,11 +176,11 @@ static int start_without_ldt(struct mmshim_client *client, struct mmshim_replica
 	return start(client, fresh, grouping);
 }
 
-/* The caller is a user of @mm. Returns an error or a status; a refusal changes nothing. */
+/* The caller holds mm_users. Returns an error or a status; a refusal changes nothing. */
 int mmshim_start_replicas(struct mmshim_client *client, struct mm_struct *mm,
 			  const struct mmshim_grouping *grouping)
 {
-	/* Before our lock, which an exit takes: this may reclaim, and locks out hotplug. */
+	/* Outside mmshim_replicas_lock, which exit takes: this may reclaim, and blocks hotplug. */
 	struct mmshim_replicas *fresh = alloc_set(mm);
 	int result;
 
@@ -188,7 +188,7 @@ int mmshim_start_replicas(struct mmshim_client *client, struct mm_struct *mm,
 		return -ENOMEM;
 	result = start_without_ldt(client, &fresh, grouping);
 	if (fresh)
-		bury(fresh);
+		free_set_deferred(fresh);
 	return result;
 }
 

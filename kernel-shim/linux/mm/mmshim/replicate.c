@@ -10,9 +10,9 @@
 #include "replica.h"
 #include "table.h"
 
-/* In one call, over all the replicas. Each copies one table at most. */
+/* The most fill steps in one call, over all the replicas. Each copies one table at most. */
 #define FILL_STEPS	1024
-/* Of the caller's map, so that it need not know how many the kernel has. */
+/* The most CPUs in the caller's map, so that it need not know nr_cpu_ids. */
 #define MAX_CPUS	8192
 
 static int get_nodes(struct mmshim_grouping *grouping, const struct mmshim_array *array)
@@ -56,7 +56,7 @@ static int start(struct mmshim_client *client, const struct mmshim_target *targe
 		.group_of = group_of,
 		.max_tables = arg->max_tables,
 	};
-	struct mem_cgroup *callers;
+	struct mem_cgroup *old_memcg;
 	unsigned int group;
 	int result;
 
@@ -73,16 +73,16 @@ static int start(struct mmshim_client *client, const struct mmshim_target *targe
 		    !node_isset(grouping.nodes[group], target->allowed))
 			return MMSHIM_WRONG_NODE;
 
-	callers = set_active_memcg(target->memcg);
+	old_memcg = set_active_memcg(target->memcg);
 	result = mmshim_start_replicas(client, target->mm, &grouping);
-	set_active_memcg(callers);
+	set_active_memcg(old_memcg);
 	return result;
 }
 
 static void fill(struct mmshim_replicas *set, const struct mmshim_target *target,
 		 struct mmshim_replicate *arg)
 {
-	struct mem_cgroup *callers = set_active_memcg(target->memcg);
+	struct mem_cgroup *old_memcg = set_active_memcg(target->memcg);
 	unsigned long addr = arg->next, next;
 	unsigned int steps, group;
 
@@ -99,7 +99,7 @@ static void fill(struct mmshim_replicas *set, const struct mmshim_target *target
 		cond_resched();
 	}
 	arg->next = addr < TASK_SIZE_MAX ? addr : 0;
-	set_active_memcg(callers);
+	set_active_memcg(old_memcg);
 }
 
 static struct mmshim_replica describe(struct replica *replica)
@@ -113,7 +113,7 @@ static struct mmshim_replica describe(struct replica *replica)
 	};
 }
 
-/* All but the start. No user memory is touched under the lock. */
+/* Fills, stops and reports. No user memory is touched under the lock. */
 static int act(struct mmshim_client *client, const struct mmshim_target *target,
 	       struct mmshim_replicate *arg, struct mmshim_replica *report)
 {

@@ -21,7 +21,7 @@ static void grow(struct mmshim_pool *pool, int nid, unsigned int blocks)
 		if (!block)
 			break;
 
-		/* CMA lends only to what it can migrate. */
+		/* CMA pages must stay migratable, and a block in the reserve is not. */
 		if (is_migrate_cma_page(&block->page))
 			list_add(&block->lru, &rejected);
 		else if (!mmshim_pool_add(pool, block, true))
@@ -67,22 +67,22 @@ static void zero(struct mmshim_pool *pool, int nid, unsigned int blocks)
 
 int mmshim_reserve(struct mmshim_pool *pool, struct mmshim_reserve *arg)
 {
-	struct mmshim_stock stock;
+	struct mmshim_block_counts counts;
 	int nid = arg->node;
 
 	if (arg->flags || arg->reserved || arg->max_zeroed > MAX_STEP ||
 	    nid < 0 || nid >= nr_node_ids || !node_state(nid, N_MEMORY))
 		return -EINVAL;
 
-	stock = mmshim_pool_loose(pool, nid);
-	if (arg->blocks > stock.held)
-		grow(pool, nid, umin(arg->blocks - stock.held, MAX_STEP));
+	counts = mmshim_pool_loose(pool, nid);
+	if (arg->blocks > counts.held)
+		grow(pool, nid, umin(arg->blocks - counts.held, MAX_STEP));
 	else
-		shrink(pool, nid, stock.held - arg->blocks);
+		shrink(pool, nid, counts.held - arg->blocks);
 	zero(pool, nid, arg->max_zeroed);
 
-	stock = mmshim_pool_loose(pool, nid);
-	arg->held = stock.held;
-	arg->zeroed = stock.zeroed;
+	counts = mmshim_pool_loose(pool, nid);
+	arg->held = counts.held;
+	arg->zeroed = counts.zeroed;
 	return fatal_signal_pending(current) ? -EINTR : 0;
 }

@@ -19,16 +19,16 @@
 #define CHUNK_BUDGET	(16 * PTRS_PER_PTE)
 #define CALL_BUDGET	(2 * MMSHIM_MAX_ITEMS * PTRS_PER_PTE)
 
-struct tracer {
+struct walker {
 	struct mm_struct *mm;
 	unsigned long next, end;
 	unsigned int spent;
-	unsigned int unstarted;		/* runs that the caller still has room for */
+	unsigned int nr_left;		/* runs that the caller still has room for */
 	bool full;			/* another would begin at @next */
-	struct mmshim_run open;		/* it may yet grow */
+	struct mmshim_run open;		/* the last run, which may yet grow */
 
 	/* The current chunk */
-	unsigned int budget;		/* it ends when @spent reaches this */
+	unsigned int budget;		/* the chunk ends when @spent reaches this */
 	unsigned int nr;
 	struct mmshim_run closed[CHUNK_RUNS];
 };
@@ -41,7 +41,7 @@ static bool continues(const struct mmshim_run *run, const struct mmshim_run *pie
 }
 
 /* Returns false if the chunk must end before these pages. */
-static bool add_frames(struct tracer *tracer, unsigned long addr, struct page *page,
+static bool add_frames(struct walker *walker, unsigned long addr, struct page *page,
 		       unsigned int pages)
 {
 	struct folio *folio = page_folio(page);
@@ -54,40 +54,40 @@ static bool add_frames(struct tracer *tracer, unsigned long addr, struct page *p
 		.node = folio_nid(folio),
 	};
 
-	if (continues(&tracer->open, &piece)) {
-		tracer->open.pages += pages;
+	if (continues(&walker->open, &piece)) {
+		walker->open.pages += pages;
 		return true;
 	}
 
-	tracer->full = !tracer->unstarted;
-	if (tracer->full || tracer->nr == CHUNK_RUNS) {
-		tracer->next = addr;
+	walker->full = !walker->nr_left;
+	if (walker->full || walker->nr == CHUNK_RUNS) {
+		walker->next = addr;
 		return false;
 	}
 
-	if (tracer->open.pages)
-		tracer->closed[tracer->nr++] = tracer->open;
-	tracer->open = piece;
-	tracer->unstarted--;
+	if (walker->open.pages)
+		walker->closed[walker->nr++] = walker->open;
+	walker->open = piece;
+	walker->nr_left--;
 	return true;
 }
 
 /* Everything below @next is done. Returns whether the chunk is, too. */
-static bool advance(struct tracer *tracer, unsigned long next, unsigned int cost)
+static bool advance(struct walker *walker, unsigned long next, unsigned int cost)
 {
-	tracer->next = next;
-	tracer->spent += cost;
-	return tracer->spent >= tracer->budget;
+	walker->next = next;
+	walker->spent += cost;
+	return walker->spent >= walker->budget;
 }
 
-static int trace_hole(unsigned long addr, unsigned long next, int depth,
-		      struct mm_walk *walk)
+static int runs_hole(unsigned long addr, unsigned long next, int depth,
+		     struct mm_walk *walk)
 {
 	return advance(walk->private, next, COST_HOLE);
 }
 
-static bool trace_huge(struct mm_walk *walk, pmd_t entry, unsigned long addr,
-		       unsigned long next)
+static bool runs_huge_pmd(struct mm_walk *walk, pmd_t entry, unsigned long addr,
+			  unsigned long next)
 {
 	struct page *page = pmd_present(entry) ? vm_normal_page_pmd(walk->vma, addr, entry) : NULL;
 
@@ -95,8 +95,8 @@ static bool trace_huge(struct mm_walk *walk, pmd_t entry, unsigned long addr,
 	       add_frames(walk->private, addr, page + pte_index(addr), PHYS_PFN(next - addr));
 }
 
-static bool trace_table(struct mm_walk *walk, pte_t *pte, unsigned long addr,
-			unsigned long next)
+static bool runs_pte_table(struct mm_walk *walk, pte_t *pte, unsigned long addr,
+			   unsigned long next)
 {
 	struct page *page;
 
@@ -110,8 +110,8 @@ static bool trace_table(struct mm_walk *walk, pte_t *pte, unsigned long addr,
 	return true;
 }
 
-static int trace_pmd(pmd_t *pmd, unsigned long addr, unsigned long next,
-		     struct mm_walk *walk)
+static int runs_pmd_entry(pmd_t *pmd, unsigned long addr, unsigned long next,
+			  struct mm_walk *walk)
 {
 	spinlock_t *ptl = pmd_trans_huge_lock(pmd, walk->vma);
 	unsigned int cost = ptl ? COST_HUGE : PTRS_PER_PTE;
@@ -119,7 +119,7 @@ static int trace_pmd(pmd_t *pmd, unsigned long addr, unsigned long next,
 	pte_t *pte;
 
 	if (ptl) {
-		finished = trace_huge(walk, pmdp_get(pmd), addr, next);
+		finished = runs_huge_pmd(walk, pmdp_get(pmd), addr, next);
 		spin_unlock(ptl);
 	} else {
 		pte = pte_offset_map_lock(walk->mm, pmd, addr, &ptl);
@@ -127,59 +127,59 @@ static int trace_pmd(pmd_t *pmd, unsigned long addr, unsigned long next,
 			walk->action = ACTION_AGAIN;
 			return 0;
 		}
-		finished = trace_table(walk, pte, addr, next);
+		finished = runs_pte_table(walk, pte, addr, next);
 		pte_unmap_unlock(pte, ptl);
 	}
 	return !finished || advance(walk->private, next, cost) ||
 	       mmap_lock_is_contended(walk->mm);
 }
 
-static const struct mm_walk_ops trace_ops = {
-	.pmd_entry	= trace_pmd,
-	.pte_hole	= trace_hole,
+static const struct mm_walk_ops runs_walk_ops = {
+	.pmd_entry	= runs_pmd_entry,
+	.pte_hole	= runs_hole,
 	.walk_lock	= PGWALK_RDLOCK,
 };
 
-static void trace_chunk(struct tracer *tracer)
+static void runs_chunk(struct walker *walker)
 {
 	struct vm_area_struct *vma;
 	unsigned long start, end;
 
-	while (tracer->next < tracer->end) {
-		vma = find_vma_intersection(tracer->mm, tracer->next, tracer->end);
+	while (walker->next < walker->end) {
+		vma = find_vma_intersection(walker->mm, walker->next, walker->end);
 		if (!vma) {
-			tracer->next = tracer->end;
+			walker->next = walker->end;
 			return;
 		}
 
-		start = max(tracer->next, vma->vm_start);
-		end = min(tracer->end, vma->vm_end);
+		start = max(walker->next, vma->vm_start);
+		end = min(walker->end, vma->vm_end);
 		if (mmshim_vma_suitable(vma) &&
-		    walk_page_range_vma(vma, start, end, &trace_ops, tracer))
+		    walk_page_range_vma(vma, start, end, &runs_walk_ops, walker))
 			return;
-		if (advance(tracer, end, COST_VMA))
+		if (advance(walker, end, COST_VMA))
 			return;
 	}
 }
 
-static int trace_range(struct tracer *tracer, struct mmshim_scan *arg,
-		       const struct mmshim_array *array)
+static int runs_range(struct walker *walker, struct mmshim_scan *arg,
+		      const struct mmshim_array *array)
 {
 	unsigned int i;
 
-	while (tracer->next < tracer->end && !tracer->full && tracer->spent < CALL_BUDGET) {
-		tracer->nr = 0;
-		tracer->budget = tracer->spent + CHUNK_BUDGET;
+	while (walker->next < walker->end && !walker->full && walker->spent < CALL_BUDGET) {
+		walker->nr = 0;
+		walker->budget = walker->spent + CHUNK_BUDGET;
 
-		if (mmshim_mm_is_dying(tracer->mm))
+		if (mmshim_mm_is_dying(walker->mm))
 			return -ESRCH;
-		if (fatal_signal_pending(current) || mmap_read_lock_killable(tracer->mm))
+		if (fatal_signal_pending(current) || mmap_read_lock_killable(walker->mm))
 			return -EINTR;
-		trace_chunk(tracer);
-		mmap_read_unlock(tracer->mm);
+		runs_chunk(walker);
+		mmap_read_unlock(walker->mm);
 
-		for (i = 0; i < tracer->nr; i++)
-			if (mmshim_array_put(array, arg->nr_done++, &tracer->closed[i]))
+		for (i = 0; i < walker->nr; i++)
+			if (mmshim_array_put(array, arg->nr_done++, &walker->closed[i]))
 				return -EFAULT;
 		cond_resched();
 	}
@@ -188,7 +188,7 @@ static int trace_range(struct tracer *tracer, struct mmshim_scan *arg,
 
 int mmshim_runs(struct mmshim_scan *arg)
 {
-	struct tracer *tracer __free(kfree) = NULL;
+	struct walker *walker __free(kfree) = NULL;
 	struct mmshim_array array;
 	int err;
 
@@ -203,22 +203,22 @@ int mmshim_runs(struct mmshim_scan *arg)
 	arg->nr_done = 0;
 	arg->next = arg->start;
 
-	tracer = kzalloc(sizeof(*tracer), GFP_KERNEL);
-	if (!tracer)
+	walker = kzalloc(sizeof(*walker), GFP_KERNEL);
+	if (!walker)
 		return -ENOMEM;
-	tracer->next = arg->start;
-	tracer->end = min_t(u64, arg->end, TASK_SIZE_MAX);
-	tracer->unstarted = arg->nr_items;
+	walker->next = arg->start;
+	walker->end = min_t(u64, arg->end, TASK_SIZE_MAX);
+	walker->nr_left = arg->nr_items;
 
-	tracer->mm = mmshim_get_mm(arg->pidfd);
-	if (IS_ERR(tracer->mm))
-		return PTR_ERR(tracer->mm);
-	err = trace_range(tracer, arg, &array);
-	mmshim_put_mm(tracer->mm);
+	walker->mm = mmshim_get_mm(arg->pidfd);
+	if (IS_ERR(walker->mm))
+		return PTR_ERR(walker->mm);
+	err = runs_range(walker, arg, &array);
+	mmshim_put_mm(walker->mm);
 
-	arg->next = tracer->next < tracer->end ? tracer->next : arg->end;
-	if (err != -EFAULT && tracer->open.pages &&
-	    mmshim_array_put(&array, arg->nr_done++, &tracer->open))
+	arg->next = walker->next < walker->end ? walker->next : arg->end;
+	if (err != -EFAULT && walker->open.pages &&
+	    mmshim_array_put(&array, arg->nr_done++, &walker->open))
 		return -EFAULT;
 	return err;
 }

@@ -29,13 +29,13 @@
 
 struct scan {
 	struct mm_struct *mm;
-	struct mmshim_survey survey;
+	struct mmshim_region_info info;
 	unsigned long next, end;
 	unsigned long flush_start, flush_end;
 	unsigned int spent;
 
 	/* The current chunk */
-	unsigned int budget;		/* it ends when @spent reaches this */
+	unsigned int budget;		/* the chunk ends when @spent reaches this */
 	unsigned int nr, room;
 	struct mmshim_region regions[CHUNK_REGIONS];
 
@@ -44,7 +44,7 @@ struct scan {
 
 /*
  * We read memory that its owner may never touch again. A plain load of a
- * latent memory error would panic the kernel, so go through a checked copy.
+ * latent memory error would panic the kernel, so use copy_mc_to_kernel().
  */
 bool mmshim_page_is_zero(struct page *page)
 {
@@ -100,20 +100,20 @@ static int scan_pmd(pmd_t *pmd, unsigned long addr, unsigned long next,
 		    struct mm_walk *walk)
 {
 	struct scan *scan = walk->private;
-	struct mmshim_survey *survey = &scan->survey;
-	struct mmshim_region *region = &survey->region;
+	struct mmshim_region_info *info = &scan->info;
+	struct mmshim_region *region = &info->region;
 	unsigned int cost = COST_REGION;
 
-	mmshim_survey(survey, walk->vma, addr, pmd);
-	if (survey->stale_tlb) {
+	mmshim_region_info(info, walk->vma, addr, pmd);
+	if (info->stale_tlb) {
 		scan->flush_start = min(scan->flush_start, addr);
 		scan->flush_end = next;
 	}
 
-	if ((survey->flags & MMSHIM_SCAN_ZEROES) && region->present) {
+	if ((info->flags & MMSHIM_SCAN_ZEROES) && region->present) {
 		unsigned int zero = count_zeroes(walk->vma, addr);
 
-		/* Pages may have been faulted in since the survey. */
+		/* Pages may have been faulted in since the region was scanned. */
 		region->zero = min_t(unsigned int, zero, region->present);
 		cost += COST_REGION + zero * COST_ZERO_PAGE;
 	}
@@ -203,8 +203,8 @@ int mmshim_scan(struct mmshim_scan *arg)
 	scan = kzalloc(struct_size(scan, node_pages, nr_node_ids), GFP_KERNEL);
 	if (!scan)
 		return -ENOMEM;
-	scan->survey.flags = arg->flags;
-	scan->survey.node_pages = scan->node_pages;
+	scan->info.flags = arg->flags;
+	scan->info.node_pages = scan->node_pages;
 	scan->next = arg->start;
 	scan->end = min_t(u64, arg->end, ALIGN_DOWN(TASK_SIZE_MAX, PMD_SIZE));
 	scan->flush_start = ULONG_MAX;

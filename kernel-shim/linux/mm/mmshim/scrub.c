@@ -12,10 +12,10 @@
 
 #include "pool.h"
 
-/* Blocks that one call passes, free or not. */
-#define CALL_REACH	(8 * GIGABYTE_BLOCKS)
+/* The most blocks that one call scans, free or not. */
+#define MAX_SCAN_BLOCKS	(8 * GIGABYTE_BLOCKS)
 
-/* These unmap free pages, or keep a pattern in them. */
+/* debug_pagealloc unmaps free pages, and page poisoning keeps a pattern in them. */
 bool mmshim_scrub_supported(void)
 {
 	return !debug_pagealloc_enabled() && !page_poisoning_enabled();
@@ -50,7 +50,7 @@ int mmshim_scrub(struct mmshim_scrub *arg)
 
 	arg->blocks = 0;
 	arg->cleared = 0;
-	stop = min(end, frame + CALL_REACH * BLOCK_FRAMES);
+	stop = min(end, frame + MAX_SCAN_BLOCKS * BLOCK_FRAMES);
 
 	get_online_mems();
 	for (; frame < stop && arg->blocks < arg->max_blocks && !fatal_signal_pending(current);

@@ -57,7 +57,7 @@ unsigned long mmshim_level_span(unsigned int level)
 	}
 }
 
-static bool found(struct mmshim_link *link, void *entry, void *in_table)
+static bool set_link(struct mmshim_link *link, void *entry, void *in_table)
 {
 	link->entry = entry;
 	link->table = PTR_ALIGN_DOWN(in_table, PAGE_SIZE);
@@ -75,13 +75,13 @@ static bool descend(struct mmshim_link *link, pgd_t *pgdp, unsigned long addr,
 		return false;
 	p4dp = p4d_offset(pgdp, addr);
 	if (level == MMSHIM_LEVEL_P4D)
-		return pgtable_l5_enabled() && found(link, pgdp, p4dp);
+		return pgtable_l5_enabled() && set_link(link, pgdp, p4dp);
 
 	if (!p4d_present(p4dp_get(p4dp)))
 		return false;
 	pudp = pud_offset(p4dp, addr);
 	if (level == MMSHIM_LEVEL_PUD)
-		return found(link, p4dp, pudp);
+		return set_link(link, p4dp, pudp);
 
 	/* For pmd_offset() on a copy of the entry. */
 	guard(rcu)();
@@ -91,11 +91,11 @@ static bool descend(struct mmshim_link *link, pgd_t *pgdp, unsigned long addr,
 	pmdp = pmd_offset(&pud, addr);
 	if (level != MMSHIM_LEVEL_PTE) {
 		link->under_leaf = pud_shim_leaf(pud);
-		return found(link, pudp, pmdp);
+		return set_link(link, pudp, pmdp);
 	}
 
 	pmd = pmdp_get_lockless(pmdp);
-	return mmshim_pmd_is_table(pmd) && found(link, pmdp, pte_offset_kernel(&pmd, addr));
+	return mmshim_pmd_is_table(pmd) && set_link(link, pmdp, pte_offset_kernel(&pmd, addr));
 }
 
 /**
@@ -118,13 +118,13 @@ bool mmshim_find_table(struct mmshim_link *link, struct mm_struct *mm,
 	link->under_leaf = false;
 	link->vma = find_vma_intersection(mm, addr, addr + span);
 	if (level == MMSHIM_LEVEL_PGD)
-		return found(link, NULL, mm->pgd);
+		return set_link(link, NULL, mm->pgd);
 
 	/* munmap() frees tables that serve no VMA with mmap_lock read-locked. */
 	if (!link->vma)
 		return false;
 
-	/* It leaves no room for these, and its PMD table may be another's. */
+	/* A hugetlb VMA has no PTE tables or deposits, and its PMD table may be shared. */
 	if (level <= MMSHIM_LEVEL_PTE && is_vm_hugetlb_page(link->vma) &&
 	    range_in_vma(link->vma, addr, addr + span))
 		return false;
@@ -141,7 +141,7 @@ bool mmshim_table_shared(const struct mmshim_link *link, unsigned int level)
 	return false;
 }
 
-static bool construct(struct ptdesc *ptdesc, unsigned int level)
+static bool table_ctor(struct ptdesc *ptdesc, unsigned int level)
 {
 	switch (level) {
 	case MMSHIM_LEVEL_PUD:
@@ -162,7 +162,7 @@ enum mmshim_status mmshim_make_table(struct page *page, unsigned int level, gfp_
 	/* The charge comes first, as it decides whose statistics count the page. */
 	if (memcg_kmem_charge_page(page, gfp, 0))
 		status = MMSHIM_CGROUP_FULL;
-	else if (!construct(page_ptdesc(page), level))
+	else if (!table_ctor(page_ptdesc(page), level))
 		status = MMSHIM_NO_MEMORY;
 	else
 		return MMSHIM_DONE;
@@ -177,7 +177,7 @@ enum mmshim_status mmshim_alloc_table(struct page **table,
 				      unsigned int level, int nid)
 {
 	enum mmshim_status status;
-	struct mem_cgroup *callers;
+	struct mem_cgroup *old_memcg;
 
 	if (!node_isset(nid, target->allowed))
 		return MMSHIM_WRONG_NODE;
@@ -188,13 +188,13 @@ enum mmshim_status mmshim_alloc_table(struct page **table,
 	if (!*table)
 		return MMSHIM_NO_MEMORY;
 
-	callers = set_active_memcg(target->memcg);
+	old_memcg = set_active_memcg(target->memcg);
 	status = mmshim_make_table(*table, level, GFP_TABLE);
-	set_active_memcg(callers);
+	set_active_memcg(old_memcg);
 	return status;
 }
 
-/* No entry points to it, and no walker that needs mmap_lock or IRQs off is in it. */
+/* No entry points to @table, and no walker that needs mmap_lock or IRQs off is in it. */
 void mmshim_free_table(struct mm_struct *mm, struct page *table, unsigned int level)
 {
 	switch (level) {

@@ -9,7 +9,7 @@
 #include <uapi/linux/mmshim.h>
 
 /**
- * struct mmshim_link - a page table, and where it hangs
+ * struct mmshim_link - a page table, and the entry that points to it
  * @vma: the first VMA that it serves
  * @entry: the entry that points to it, or NULL for the PGD
  * @table: the table. For deposits, the PMD table that keeps them
@@ -25,7 +25,7 @@ struct mmshim_link {
 /**
  * struct mmshim_target - the process whose tables migrate or are copied
  * @mm: its address space
- * @memcg: pays for the new tables
+ * @memcg: is charged for the new tables
  * @allowed: the nodes of its cpuset that can hold tables
  * @to_pool: whether they go into the pool
  */
@@ -36,16 +36,16 @@ struct mmshim_target {
 	bool to_pool;
 };
 
-/* Reclaim a little, but never kill: the old table, or an ordinary one, still works. */
+/* Reclaim a little, but never OOM-kill: the old table, or an ordinary one, still works. */
 #define GFP_TABLE	(GFP_KERNEL | __GFP_NORETRY | __GFP_NOWARN)
 
-/* The pool has a shelf of blocks for each node, under its number, and for each group. */
-#define MMSHIM_GROUP_SHELF(group)	(MAX_NUMNODES + (group))
+/* The pool has one subpool for each node, indexed by nid, and then one for each group. */
+#define MMSHIM_GROUP_SUBPOOL(group)	(MAX_NUMNODES + (group))
 
 /* The most live tables that one stall of the process copies. */
 #define MMSHIM_ROUND_TABLES	128
 
-/* Otherwise one lock and one list of deposits serve the whole address space. */
+/* Without split PMD locks, one lock and one deposit list serve the whole mm. */
 static inline bool mmshim_tables_supported(void)
 {
 	return IS_ENABLED(CONFIG_SPLIT_PMD_PTLOCKS);
@@ -66,7 +66,7 @@ static inline struct page *mmshim_next_deposit(struct page *page, struct page *f
 /* table_pool.c */
 struct mmshim_client;
 bool mmshim_table_pooled(struct page *page);
-struct page *mmshim_take_pooled_pages(unsigned int shelf, unsigned int order);
+struct page *mmshim_take_pooled_pages(unsigned int subpool, unsigned int order);
 int mmshim_resize_table_pool(struct mmshim_client *client, struct mmshim_resize *arg);
 int mmshim_list_table_pool(struct mmshim_frames *arg);
 void mmshim_table_pool_release(struct mmshim_client *client);

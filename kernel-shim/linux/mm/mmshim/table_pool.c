@@ -22,31 +22,31 @@
 
 #define MAX_STEP	64
 
-/* May compact, but an ordinary table is better than a long wait or a kill. */
+/* May compact, but an ordinary table is better than a long wait or an OOM kill. */
 #define GFP_BLOCK	(GFP_KERNEL | __GFP_THISNODE | __GFP_NORETRY | __GFP_NOWARN)
 
 struct table_block {
 	struct list_head link;		/* while it has a free page */
 	struct page *first;
-	unsigned int shelf;
+	unsigned int subpool;
 	unsigned int nr_free;
 	DECLARE_BITMAP(free, BLOCK_FRAMES);
 };
 
-struct shelf {
+struct subpool {
 	struct list_head open;		/* blocks with a free page */
 	unsigned int nr_blocks;
 };
 
 DEFINE_STATIC_KEY_FALSE(mmshim_pools_tables);
 
-/* By number. The array's lock covers the blocks and each shelf's list too. */
+/* Indexed by block number. The xa_lock covers the blocks and each subpool's list too. */
 static DEFINE_XARRAY_FLAGS(blocks, XA_FLAGS_LOCK_IRQ);
 
 /* Held to add or remove a block. Covers the counts of blocks, and the owner. */
 static DEFINE_MUTEX(resize_lock);
 static struct mmshim_client *owner;
-static struct shelf shelves[MMSHIM_GROUP_SHELF(MMSHIM_MAX_GROUPS)];
+static struct subpool subpools[MMSHIM_GROUP_SUBPOOL(MMSHIM_MAX_GROUPS)];
 
 static unsigned long number_of(struct page *page)
 {
@@ -72,15 +72,15 @@ bool __mmshim_recapture_table(struct page *page)
 	if (block) {
 		__set_bit(page_to_pfn(page) % BLOCK_FRAMES, block->free);
 		if (!block->nr_free++)
-			list_add_tail(&block->link, &shelves[block->shelf].open);
+			list_add_tail(&block->link, &subpools[block->subpool].open);
 	}
 	xa_unlock_irqrestore(&blocks, flags);
 	return block;
 }
 
-static struct page *revive_noprof(struct page *page, gfp_t gfp)
+static struct page *prep_pool_page_noprof(struct page *page, gfp_t gfp)
 {
-	/* A memory error struck it while it was free. */
+	/* The page was hwpoisoned while it was free. */
 	if (PageHWPoison(page))
 		return NULL;
 
@@ -109,15 +109,15 @@ static struct page *take_run(struct table_block *block, unsigned int nr)
 }
 
 /* Returns zeroed base pages that are charged to nobody, or NULL. It never sleeps. */
-struct page *mmshim_take_pooled_pages(unsigned int shelf, unsigned int order)
+struct page *mmshim_take_pooled_pages(unsigned int subpool, unsigned int order)
 {
-	unsigned long flags, revived = 0;
+	unsigned long flags, prepared = 0;
 	struct table_block *block;
 	struct page *page = NULL;
 	unsigned int i, nr = BIT(order);
 
 	xa_lock_irqsave(&blocks, flags);
-	list_for_each_entry(block, &shelves[shelf].open, link) {
+	list_for_each_entry(block, &subpools[subpool].open, link) {
 		page = take_run(block, nr);
 		if (page)
 			break;
@@ -127,12 +127,12 @@ struct page *mmshim_take_pooled_pages(unsigned int shelf, unsigned int order)
 		return NULL;
 
 	for (i = 0; i < nr; i++)
-		if (alloc_hooks(revive_noprof(page + i, GFP_NOWAIT | __GFP_ZERO)))
-			revived |= BIT(i);
-	if (hweight_long(revived) == nr)
+		if (alloc_hooks(prep_pool_page_noprof(page + i, GFP_NOWAIT | __GFP_ZERO)))
+			prepared |= BIT(i);
+	if (hweight_long(prepared) == nr)
 		return page;
 
-	for_each_set_bit(i, &revived, nr)
+	for_each_set_bit(i, &prepared, nr)
 		__free_page(page + i);
 	return NULL;
 }
@@ -153,7 +153,7 @@ struct page *__mmshim_pooled_table(unsigned int level)
 	return page && mmshim_make_table(page, level, GFP_TABLE) == MMSHIM_DONE ? page : NULL;
 }
 
-static bool add_block(unsigned int shelf, int nid)
+static bool add_block(unsigned int subpool, int nid)
 {
 	struct table_block *block = kzalloc(sizeof(*block), GFP_KERNEL);
 	struct page *first = NULL;
@@ -167,7 +167,7 @@ static bool add_block(unsigned int shelf, int nid)
 		split_page(first, HPAGE_PMD_ORDER);
 		INIT_LIST_HEAD(&block->link);
 		block->first = first;
-		block->shelf = shelf;
+		block->subpool = subpool;
 		added = !xa_insert_irq(&blocks, number_of(first), block, GFP_KERNEL);
 		for (i = 0; i < BLOCK_FRAMES; i++)
 			__free_page(first + i);
@@ -177,14 +177,14 @@ static bool add_block(unsigned int shelf, int nid)
 	return added;
 }
 
-/* Blocks change only their counts without resize_lock, so this needs no other. */
-static struct table_block *emptiest_block(unsigned int shelf)
+/* Blocks change only their counts without resize_lock, so this needs no other lock. */
+static struct table_block *emptiest_block(unsigned int subpool)
 {
 	struct table_block *block, *best = NULL;
 	unsigned long number;
 
 	xa_for_each(&blocks, number, block)
-		if (block->shelf == shelf &&
+		if (block->subpool == subpool &&
 		    /* A stale count only picks another block. */
 		    (!best || data_race(block->nr_free > best->nr_free)))
 			best = block;
@@ -201,9 +201,9 @@ static void remove_block(struct table_block *block)
 	list_del(&block->link);
 	xa_unlock_irq(&blocks);
 
-	shelves[block->shelf].nr_blocks--;
+	subpools[block->subpool].nr_blocks--;
 	for_each_set_bit(i, block->free, BLOCK_FRAMES) {
-		page = alloc_hooks(revive_noprof(block->first + i, GFP_KERNEL));
+		page = alloc_hooks(prep_pool_page_noprof(block->first + i, GFP_KERNEL));
 		if (page)
 			__free_page(page);
 	}
@@ -224,7 +224,7 @@ int mmshim_resize_table_pool(struct mmshim_client *client, struct mmshim_resize 
 {
 	bool group = arg->flags & MMSHIM_POOL_GROUPS;
 	unsigned int index, step;
-	struct shelf *shelf;
+	struct subpool *subpool;
 
 	if (!mmshim_tables_supported())
 		return -ENOTTY;
@@ -238,20 +238,20 @@ int mmshim_resize_table_pool(struct mmshim_client *client, struct mmshim_resize 
 		return -EBUSY;
 	set_owner(client);
 
-	index = group ? MMSHIM_GROUP_SHELF(arg->node) : arg->node;
-	shelf = &shelves[index];
-	for (step = 0; step < MAX_STEP && shelf->nr_blocks != arg->blocks &&
+	index = group ? MMSHIM_GROUP_SUBPOOL(arg->node) : arg->node;
+	subpool = &subpools[index];
+	for (step = 0; step < MAX_STEP && subpool->nr_blocks != arg->blocks &&
 	     !fatal_signal_pending(current); step++) {
-		if (shelf->nr_blocks > arg->blocks)
+		if (subpool->nr_blocks > arg->blocks)
 			remove_block(emptiest_block(index));
 		else if (add_block(index, group ? numa_mem_id() : arg->node))
-			shelf->nr_blocks++;
+			subpool->nr_blocks++;
 		else
 			break;
 		cond_resched();
 	}
 
-	arg->blocks = shelf->nr_blocks;
+	arg->blocks = subpool->nr_blocks;
 	if (xa_empty(&blocks))
 		set_owner(NULL);
 	return fatal_signal_pending(current) ? -EINTR : 0;
@@ -279,14 +279,14 @@ static bool describe_next(struct mmshim_pooled *item, unsigned long *number, boo
 
 	guard(mutex)(&resize_lock);
 	xa_for_each_start(&blocks, *number, block, *number) {
-		bool of_group = block->shelf >= MMSHIM_GROUP_SHELF(0);
+		bool of_group = block->subpool >= MMSHIM_GROUP_SUBPOOL(0);
 
 		if (of_group != groups)
 			continue;
 
 		*item = (struct mmshim_pooled) {
 			.frame = page_to_pfn(block->first),
-			.node = block->shelf - (groups ? MMSHIM_GROUP_SHELF(0) : 0),
+			.node = block->subpool - (groups ? MMSHIM_GROUP_SUBPOOL(0) : 0),
 			.free = READ_ONCE(block->nr_free),
 		};
 		return true;
@@ -317,6 +317,6 @@ void __init mmshim_table_pool_init(void)
 {
 	unsigned int i;
 
-	for (i = 0; i < ARRAY_SIZE(shelves); i++)
-		INIT_LIST_HEAD(&shelves[i].open);
+	for (i = 0; i < ARRAY_SIZE(subpools); i++)
+		INIT_LIST_HEAD(&subpools[i].open);
 }

@@ -73,7 +73,7 @@ unlock:
 	return status;
 }
 
-/* The source has a memory error, which is for the process to meet and not for us. */
+/* The source has a memory error. Map it back, so that the process takes the machine check. */
 static void undo_commit(struct mmshim_trade *trade)
 {
 	trade->status = MMSHIM_POISONED;
@@ -97,7 +97,7 @@ static void finish(struct mmshim_trade *trade)
 	folio_migrate_flags(to, from);
 
 	folio_add_lru(to);
-	/* Once it is mapped, an unmap may queue it as partially mapped. */
+	/* Requeue first: once the folio is mapped, an unmap may queue it as partially mapped. */
 	if (trade->queued)
 		deferred_split_folio(to, false);
 	remove_migration_ptes(from, to, 0);
@@ -111,7 +111,7 @@ static void finish(struct mmshim_trade *trade)
 }
 
 /* Returns a bit for each pair that the host has swapped. */
-static unsigned long ask_host(struct mmshim_pair *pairs, unsigned int nr)
+static unsigned long trade_hypercall(struct mmshim_pair *pairs, unsigned int nr)
 {
 	u64 done;
 
@@ -139,7 +139,7 @@ void mmshim_trade(struct mmshim_trades *trades)
 		trades->pairs[nr++].to = folio_pfn(trade->to);
 	}
 
-	swapped = ask_host(trades->pairs, nr);
+	swapped = trade_hypercall(trades->pairs, nr);
 
 	for (trade = trades->items; trade < end; trade++) {
 		if (trade->status != MMSHIM_DONE)

@@ -8,11 +8,11 @@
 #include "mmshim.h"
 
 /**
- * struct mmshim_trade - one huge page on its way
+ * struct mmshim_trade - the migration of one huge page
  * @from: isolated by mmshim_trade_isolate(), whose reference the batch drops
  * @to: a new folio. If @status is MMSHIM_DONE, one reference on it has gone too
  * @status: out
- * @copied: out: whether the host refused
+ * @copied: out: whether the host refused, so that the guest copied the page
  * @anon_vma: private
  * @queued: private: @from was queued for a deferred split
  */

@@ -23,14 +23,14 @@ void mmshim_zero_block(struct folio *block)
 			     "movnti %1, 56(%0)"
 			     : : "r" (line), "r" (0UL) : "memory");
 
-	/* No lock orders these stores before the news that the block is clean. */
+	/* No lock orders non-temporal stores before the block is marked as zeroed. */
 	wmb();
 }
 
 int mmshim_zero(struct mmshim_pool *pool, struct mmshim_blocks *arg)
 {
 	unsigned int left = arg->max_blocks;
-	struct mmshim_stock stock;
+	struct mmshim_block_counts counts;
 	unsigned long frame;
 	struct folio *block;
 	bool zeroed;
@@ -45,7 +45,7 @@ int mmshim_zero(struct mmshim_pool *pool, struct mmshim_blocks *arg)
 			break;
 		}
 
-		/* Borrowing a clean block would hide its gigabyte from faults. */
+		/* Borrowing a zeroed block would hide its gigabyte from faults. */
 		if (mmshim_pool_fixed(pool, frame, frame + BLOCK_FRAMES).zeroed)
 			continue;
 		block = mmshim_pool_lend_fixed(pool, frame, &zeroed);
@@ -58,8 +58,8 @@ int mmshim_zero(struct mmshim_pool *pool, struct mmshim_blocks *arg)
 		cond_resched();
 	}
 
-	stock = mmshim_pool_fixed(pool, arg->start, arg->end);
-	arg->held = stock.held;
-	arg->zeroed = stock.zeroed;
+	counts = mmshim_pool_fixed(pool, arg->start, arg->end);
+	arg->held = counts.held;
+	arg->zeroed = counts.zeroed;
 	return err;
 }

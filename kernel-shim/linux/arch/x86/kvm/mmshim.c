@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * KVM's half of /dev/mmshim: the nodes of a VM's second-level tables, and the
+ * KVM's half of /dev/mmshim: the nodes of a VM's TDP (EPT or NPT) tables, and the
  * hypercall by which a guest trades the backing of its blocks.
  */
 #include <linux/kvm_host.h>
@@ -45,7 +45,7 @@ void kvm_mmshim_change_place(struct kvm_vcpu *vcpu)
 /* Roots last until they are invalidated, so the old tables go and the guest refaults. */
 static int set_place(struct kvm *kvm, unsigned int place)
 {
-	/* Its holder may be in reclaim, and so wait for our kvm_lock. */
+	/* The holder of slots_lock may be in reclaim, and so wait for our kvm_lock. */
 	if (!mutex_trylock(&kvm->slots_lock))
 		return -EBUSY;
 
@@ -88,7 +88,7 @@ static void count_shares(struct kvm *kvm, struct mmshim_share *shares)
 	}
 }
 
-static int visit(struct kvm *kvm, struct mmshim_guest *arg, struct mmshim_share *shares)
+static int guest_ioctl(struct kvm *kvm, struct mmshim_guest *arg, struct mmshim_share *shares)
 {
 	struct kvm_mmshim *shim = &kvm->arch.shim;
 	int err;
@@ -125,7 +125,7 @@ int kvm_mmshim_visit(struct mm_struct *mm, struct mmshim_guest *arg,
 	guard(mutex)(&kvm_lock);
 	list_for_each_entry(kvm, &vm_list, vm_list)
 		if (kvm->mm == mm)
-			return visit(kvm, arg, shares);
+			return guest_ioctl(kvm, arg, shares);
 	return -ENODEV;
 }
 

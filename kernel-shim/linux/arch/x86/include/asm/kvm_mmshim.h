@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * What KVM and /dev/mmshim know of each other.
+ * The interface between KVM and /dev/mmshim.
  */
 #ifndef _ASM_X86_KVM_MMSHIM_H
 #define _ASM_X86_KVM_MMSHIM_H
