@@ -102,7 +102,8 @@ static enum mmshim_status make_pages_exclusive(struct vm_area_struct *vma, pmd_t
 
 /*
  * Do what a NUMA hinting fault and then a write fault would. That only adds
- * permissions and sets the accessed and dirty bits, so no TLB flush is needed.
+ * permissions and sets both bits that hardware might set meanwhile, so the
+ * entries need neither pmdp_invalidate() nor a TLB flush.
  */
 static void make_pmds_writable(struct vm_area_struct *vma, unsigned long addr,
 			       pmd_t *table)

@@ -27,7 +27,7 @@ static bool take_off_free_list(struct page *page, unsigned int order, bool isola
 	struct page *buddy, *spare;
 	unsigned int free_order;
 
-	/* The other types are MIGRATE_CMA, MIGRATE_HIGHATOMIC and MIGRATE_ISOLATE. */
+	/* MIGRATE_CMA, MIGRATE_HIGHATOMIC and MIGRATE_ISOLATE pages belong to their owners. */
 	if (isolated ? !is_migrate_isolate(type) : !migratetype_is_mergeable(type))
 		return false;
 

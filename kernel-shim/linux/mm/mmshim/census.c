@@ -53,7 +53,7 @@ static void count_child(struct census *census, unsigned long pfn)
 {
 	struct page *page = pfn_to_online_page(pfn);
 
-	/* ZONE_DEVICE memory has no online page. */
+	/* MMIO and ZONE_DEVICE memory have no online page. */
 	if (!page)
 		return;
 

@@ -131,7 +131,7 @@ static struct folio *try_frame(struct mmshim_destinations *to, unsigned long fra
 	if (*step < order || (*step >= HPAGE_PMD_ORDER && !break_blocks) ||
 	    !zone_is_suitable(to, page_zone(page), order))
 		return NULL;
-	/* As in compaction, take no free pages from a pageblock that is not MIGRATE_MOVABLE. */
+	/* As in compaction, leave the gaps in a partly used pageblock that is not movable. */
 	if (*step < pageblock_order && get_pageblock_migratetype(page) != MIGRATE_MOVABLE)
 		return NULL;
 

@@ -16,7 +16,7 @@ struct mmshim_cursor {
  * @start: the first frame that is being evacuated
  * @end: the frame after the last
  * @zone: the zone being evacuated
- * @for_eviction: whether the move frees as much as it takes, so the watermark check is skipped
+ * @for_eviction: the move frees as much as it takes, so mmshim_node_short() is skipped
  * @used: pages that were handed to migration and not handed back
  * @cursors: by order
  * @spare: by order, folios that are allocated and not in use

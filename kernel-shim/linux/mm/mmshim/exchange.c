@@ -200,7 +200,7 @@ static enum mmshim_status exchange(struct side *a, struct side *b)
 	return status;
 }
 
-/* Repeats the caller's checks under the folio lock. */
+/* Checks under the folio lock, since what the caller saw without it may have changed. */
 static enum mmshim_status check_exchange_folio(struct folio *folio)
 {
 	if (!folio_test_anon(folio) || folio_test_ksm(folio) ||

@@ -90,7 +90,10 @@ static bool in_free_run(unsigned long frame)
 	return PageBuddy(first) && buddy_order_unsafe(first) == MAX_PAGE_ORDER;
 }
 
-/* The caller holds get_online_mems(). A block in a reserve counts as unmovable. */
+/*
+ * The caller holds get_online_mems(). A block in a reserve counts like any kernel
+ * allocation: as unmovable, except in ZONE_MOVABLE.
+ */
 void mmshim_count_block(struct mmshim_census *census, unsigned long frame)
 {
 	struct page *page = pfn_to_online_page(frame);

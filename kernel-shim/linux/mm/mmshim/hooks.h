@@ -56,7 +56,10 @@ static inline bool mmshim_fault_huge(struct vm_area_struct *vma)
 
 bool mmshim_grant_blocks(struct mm_struct *mm, unsigned int nr_blocks);
 
-/* Would this THP fault exceed MMSHIM_GOVERN_LIMIT_FAULTS? If not, it is counted. */
+/*
+ * Would this THP fault exceed MMSHIM_GOVERN_LIMIT_FAULTS? Only faults that the
+ * host's settings would not allow are limited, and counted if granted.
+ */
 static inline bool mmshim_fault_over_limit(struct vm_area_struct *vma)
 {
 	return test_bit(MMF_SHIM_GOVERNED, &vma->vm_mm->flags) &&
@@ -128,7 +131,7 @@ static inline pgd_t *mmshim_loaded_root(struct mm_struct *mm)
 	return static_branch_unlikely(&mmshim_replicates) ? __mmshim_loaded_root(mm) : mm->pgd;
 }
 
-/* Handles a fault caused only by a missing replica entry. Interrupts are still off. */
+/* Returns true if only a replica caused this fault, and is now fixed. Interrupts are still off. */
 static inline bool mmshim_replica_missed(struct pt_regs *regs, unsigned long error_code,
 					 unsigned long addr)
 {

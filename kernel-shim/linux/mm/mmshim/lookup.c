@@ -55,7 +55,7 @@ enum mmshim_status mmshim_get_occupant(unsigned long frame, struct folio **folio
 	if (!page || mmshim_frame_unmovable(page))
 		return MMSHIM_UNMOVABLE;
 
-	/* The other types are MIGRATE_CMA, MIGRATE_HIGHATOMIC and MIGRATE_ISOLATE. */
+	/* MIGRATE_CMA, MIGRATE_HIGHATOMIC and MIGRATE_ISOLATE pages are reserved for others. */
 	type = get_pageblock_migratetype(page);
 	if (!migratetype_is_mergeable(type))
 		return is_migrate_isolate(type) ? MMSHIM_BUSY : MMSHIM_UNMOVABLE;

@@ -12,7 +12,7 @@
 #include "mmshim.h"
 #include "table.h"
 
-/* The most tables per call. Only deposits reach it, as one item may name 512 of them. */
+/* No round starts after this many tables. Only deposits reach it, as one item may name 512. */
 #define CALL_BUDGET	(4 * MMSHIM_MAX_ITEMS)
 
 static int get_items(struct mmshim_migration *items, u32 nr_items,

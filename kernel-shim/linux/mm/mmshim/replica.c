@@ -400,7 +400,7 @@ void mmshim_replica_empty(struct replica *replica)
 {
 	pteval_t *spare;
 
-	/* Waiting for a reaper that is only queued could fill our own workqueue. */
+	/* Waiting for a reap_work that is only queued could fill our own workqueue. */
 	cancel_work_sync(&replica->reap_work);
 	free_trees(replica, &replica->flushed);
 	zap_from_root(replica, replica->mm->pgd, 0, ULONG_MAX);
