@@ -45,6 +45,10 @@ impl RequestQueue {
     pub fn take_next(&mut self) -> Request {
         let (request, cause) = self.waiting.remove(0);
         self.sending = Some(cause);
+        if self.waiting.is_empty() {
+            // The buffer would cost 3 MB at 10,000 processes.
+            self.waiting = Vec::new();
+        }
         request
     }
 
