@@ -1,9 +1,20 @@
-//! Compiles the BPF page-table reader.
+//! Compiles the BPF page-table reader, and generates the types that it shares with Rust.
 
 use std::path::PathBuf;
 use std::{env, process};
 
+use bindgen::callbacks::{DeriveInfo, ParseCallbacks};
+
 const SOURCE: &str = "bpf/reader.bpf.c";
+
+#[derive(Debug)]
+struct PlainData;
+
+impl ParseCallbacks for PlainData {
+    fn add_derives(&self, _: &DeriveInfo<'_>) -> Vec<String> {
+        vec!["bytemuck::Pod".into(), "bytemuck::Zeroable".into()]
+    }
+}
 
 fn main() {
     println!("cargo::rerun-if-changed=bpf");
@@ -24,4 +35,12 @@ fn main() {
         .obj(out_dir.join("reader.bpf.o"))
         .build()
         .unwrap_or_else(|error| panic!("cannot compile {SOURCE}: {error:#}"));
+    let types = bindgen::builder()
+        .headers(["bpf/kernel_types.h", "bpf/reader.h"])
+        .allowlist_file("bpf/reader.h")
+        .generate_comments(false)
+        .parse_callbacks(Box::new(PlainData))
+        .generate()
+        .expect("bpf/reader.h is valid C");
+    types.write_to_file(out_dir.join("reader.rs")).expect("OUT_DIR is writable");
 }

@@ -4,11 +4,12 @@
  *
  * A table can be freed while it is read, so the counts are hints. Nothing is
  * written, and no entry or kernel address is reported. The structures that
- * cross to user space are mirrored in src/access/bpf_reader.rs.
+ * cross to user space are in reader.h.
  */
 #include "kernel_types.h"
 #include <bpf/bpf_core_read.h>
 #include <bpf/bpf_helpers.h>
+#include "reader.h"
 
 char LICENSE[] SEC("license") = "GPL";
 
@@ -29,54 +30,7 @@ char LICENSE[] SEC("license") = "GPL";
 #define BIT_SAVED_DIRTY	58	/* stands in for dirty while write-protected */
 #define HAS(entry, bit)	(((entry) >> BIT_##bit) & 1)
 
-#define MAX_SPANS	256
-/* An iterator's buffer holds 32 KiB. */
-#define MAX_REPORTS	1024
 #define MAX_STEPS	16384
-
-#define REPORT_HUGE	1
-#define REPORT_RESUME	2
-
-struct span {
-	__u64 start;
-	__u64 end;
-};
-
-struct request {
-	__u64 phys_mask;
-	__u64 ram_top;
-	/* For calibrate(): a word of the caller's own memory, and its value. */
-	__u64 cookie_addr;
-	__u64 cookie;
-	__u32 five_levels;
-	__u32 nr_spans;
-	__u64 max_reports;
-	struct span spans[MAX_SPANS];
-};
-
-struct region_report {
-	__u64 addr;
-	__u16 flags;
-	__u16 resident;
-	__u16 accessed;
-	__u16 read_only;
-	__u16 swapped;
-	/* Neighbouring pages of which exactly one was accessed. */
-	__u16 edges;
-	/* Pages resident and not dirty, as MADV_FREE leaves them; and the index of one. */
-	__u16 clean;
-	__u16 clean_index;
-};
-
-struct mapping_report {
-	__u64 start;
-	__u64 end;
-	__u64 vm_flags;
-	__u32 anonymous;
-	/* The last two fields describe the whole address space. */
-	__u16 has_notifiers;
-	__u16 only_advised;
-};
 
 /* A walk's state is in a map, as the verifier would track it on the stack. */
 struct walk {

@@ -102,7 +102,7 @@ pub(crate) fn outcome_of(status: u16) -> Outcome<()> {
         Status::AlreadyHuge => Refusal::AlreadyHuge,
         Status::NotHuge => Refusal::NotHuge,
         Status::Unmapped | Status::Unsuitable => Refusal::Unmapped,
-        Status::NoHugePage => Refusal::Excluded(VmaExclusion::NoHugePage),
+        Status::Nohugepage => Refusal::Excluded(VmaExclusion::NoHugePage),
         Status::ThpDisabled => Refusal::ThpDisabled,
         Status::Userfaultfd => Refusal::Excluded(VmaExclusion::Userfaultfd),
         Status::ReadOnly => Refusal::Excluded(VmaExclusion::ReadOnly),
@@ -117,8 +117,6 @@ pub(crate) fn outcome_of(status: u16) -> Outcome<()> {
         Status::NotHeld => Refusal::NotHeld,
         Status::Unmovable => Refusal::Unmovable,
         Status::WrongNode => Refusal::WrongNode,
-        Status::AlreadyThere | Status::Poisoned | Status::Failed | Status::Unknown(_) => {
-            Refusal::Unexplained
-        }
+        Status::AlreadyThere | Status::Poisoned | Status::Failed => Refusal::Unexplained,
     })
 }

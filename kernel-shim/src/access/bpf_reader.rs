@@ -1,4 +1,4 @@
-//! Loads and calls `bpf/reader.bpf.c`, whose structures are mirrored here.
+//! Loads and calls `bpf/reader.bpf.c`.
 
 use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
@@ -16,45 +16,19 @@ use crate::scratch::Scratch;
 use crate::sync::lock;
 use crate::{Error, Process, Result, sys};
 
+#[allow(dead_code, non_camel_case_types, reason = "it is generated from bpf/reader.h")]
+mod header {
+    include!(concat!(env!("OUT_DIR"), "/reader.rs"));
+}
+use header::{MAX_REPORTS, REPORT_HUGE, REPORT_RESUME, request as Request};
+pub(super) use header::{mapping_report as VmaReport, region_report as RegionReport};
+
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/reader.bpf.o"));
 const BTF: &str = "/sys/kernel/btf/vmlinux";
-const MAX_SPANS: usize = 256;
-const MAX_REPORTS: usize = 1024;
 const ITERATOR_BUFFER: usize = 32 << 10;
 const MAX_MAPPINGS: usize = 1 << 21;
-const REPORT_HUGE: u16 = 1;
-const REPORT_RESUME: u16 = 2;
 /// The top of RAM is read again after this long, since memory hotplug raises it.
 const PHYSICAL_LAYOUT_MAX_AGE: Duration = Duration::from_secs(60);
-
-/// `struct request`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Request {
-    phys_mask: u64,
-    ram_top: u64,
-    cookie_addr: u64,
-    cookie: u64,
-    five_levels: u32,
-    nr_spans: u32,
-    max_reports: u64,
-    spans: [[u64; 2]; MAX_SPANS],
-}
-
-/// `struct region_report`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct RegionReport {
-    addr: u64,
-    flags: u16,
-    pub resident: u16,
-    pub accessed: u16,
-    pub read_only: u16,
-    pub swapped: u16,
-    pub edges: u16,
-    pub clean: u16,
-    pub clean_index: u16,
-}
 
 impl RegionReport {
     pub fn region(&self) -> Region {
@@ -62,20 +36,13 @@ impl RegionReport {
     }
 
     pub fn is_huge(&self) -> bool {
-        self.flags & REPORT_HUGE != 0
+        u32::from(self.flags) & REPORT_HUGE != 0
     }
-}
 
-/// `struct mapping_report`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct VmaReport {
-    pub start: u64,
-    pub end: u64,
-    pub vm_flags: u64,
-    pub anonymous: u32,
-    pub has_notifiers: u16,
-    pub only_advised: u16,
+    /// The last report of a walk, which says only where the walk stopped.
+    fn is_resume(&self) -> bool {
+        u32::from(self.flags) == REPORT_RESUME
+    }
 }
 
 /// The walk's maps serve one caller at a time. A walk takes no lock, so no caller waits long.
@@ -178,20 +145,19 @@ impl Reader {
         spans: &[Span],
         limit: usize,
     ) -> Result<(Vec<RegionReport>, Region)> {
-        let mut request =
-            Request { max_reports: limit.min(MAX_REPORTS) as u64, ..Request::zeroed() };
+        let max_reports = (limit as u64).min(MAX_REPORTS.into());
+        let mut request = Request { max_reports, ..Request::zeroed() };
         let mut end = Region::FIRST;
         for (slot, span) in request.spans.iter_mut().zip(spans) {
-            *slot = [span.start.start().0, span.end.start().0];
+            *slot = header::span { start: span.start.start().0, end: span.end.start().0 };
             request.nr_spans += 1;
             end = span.end;
         }
         let mut walker = lock(&self.walker);
         walker.submit(request)?;
-        let mut reports: Vec<RegionReport> =
-            run(&self.scan, process, |report: &RegionReport| report.flags == REPORT_RESUME)?;
+        let mut reports = run(&self.scan, process, RegionReport::is_resume)?;
         match reports.pop() {
-            Some(last) if last.flags == REPORT_RESUME => Ok((reports, last.region().min(end))),
+            Some(last) if last.is_resume() => Ok((reports, last.region().min(end))),
             _ => Err(Error::Gone),
         }
     }

@@ -56,7 +56,7 @@ fn the_mapping_must_suit() {
     assert_eq!(status, Status::ThpDisabled);
 
     memory.advise(ALL, libc::MADV_NOHUGEPAGE);
-    assert_eq!((rig.attach(&memory), leaves()), (Status::NoHugePage, 0));
+    assert_eq!((rig.attach(&memory), leaves()), (Status::Nohugepage, 0));
     memory.advise(ALL, libc::MADV_HUGEPAGE);
     assert_eq!(rig.attach(&memory), Status::Done);
     memory.check(ALL);

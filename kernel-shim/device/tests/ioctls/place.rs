@@ -113,7 +113,7 @@ fn promotes_limits_apply_and_a_refusal_keeps_the_block() {
     area.protect(area.all(), libc::PROT_READ);
     refuses(&lab, &area, item, &frames, Status::ReadOnly);
     area.advise(area.all(), libc::MADV_NOHUGEPAGE);
-    refuses(&lab, &area, item, &frames, Status::NoHugePage);
+    refuses(&lab, &area, item, &frames, Status::Nohugepage);
 }
 
 #[test]

@@ -174,7 +174,7 @@ fn shared_and_file_mappings_are_unsuitable() {
 fn it_respects_madv_nohugepage() {
     let (lab, mut area) = (Lab::enter(), Area::full());
     area.advise(0..REGION, libc::MADV_NOHUGEPAGE);
-    refuses(&lab, &area, strict(area.start()), Status::NoHugePage);
+    refuses(&lab, &area, strict(area.start()), Status::Nohugepage);
 }
 
 #[test]

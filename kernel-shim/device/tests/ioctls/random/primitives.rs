@@ -300,10 +300,10 @@ fn judge_batch(call: &Call) -> usize {
     assert_eq!(call.get::<u32>(NR_DONE), call.get::<u32>(NR_ITEMS));
     let items = call.done::<Item>();
     for item in &items {
-        let most_pages = match outcome(item).0 {
-            Status::Unknown(_) | Status::Poisoned => panic!("{item:?}"),
-            Status::Done if call.request != abi::IOC_DEMOTE => item.max_holes,
-            Status::Done => 512,
+        let most_pages = match Status::from_repr(item.status.into()) {
+            None | Some(Status::Poisoned) => panic!("{item:?}"),
+            Some(Status::Done) if call.request != abi::IOC_DEMOTE => item.max_holes,
+            Some(Status::Done) => 512,
             _ => 0,
         };
         assert!(item.pages <= most_pages, "{item:?}");
