@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use hugepaged_config::{Config, Mechanisms};
+use hugepaged_config::Config;
 use hugepaged_kernel::Backend;
 use hugepaged_kernel::host::ThpMode;
 use hugepaged_policy::{Engine, Time};
@@ -13,8 +13,6 @@ use crate::process_table::ProcessTable;
 pub struct Context {
     pub engine: Engine,
     pub backend: Arc<Backend>,
-    /// What the backend was probed with, which a reload cannot change.
-    pub probed_with: Mechanisms,
     pub config: Arc<Config>,
     pub processes: ProcessTable,
     /// `None` if sysfs could not be read.

@@ -69,7 +69,7 @@ impl Executor {
 
     /// Drops a process's THP override and its page-table replicas.
     pub fn release(&self, handle: Handle) {
-        if !self.backend.can_override_thp() {
+        if !self.backend.features.can_override_thp {
             return;
         }
         let backend = Arc::clone(&self.backend);
@@ -77,7 +77,7 @@ impl Executor {
             let Some(target) = handle.target.get() else { return };
             let execute = |request| backend.execute(target, &request, &Cancel::default());
             execute(Request::OverrideThp(Default::default()));
-            if backend.can_replicate() {
+            if backend.features.can_replicate {
                 execute(Request::Replicate(ReplicaRequest::Stop));
             }
         });

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use hugepaged_api::Text;
+use hugepaged_types::Named;
 use strum::{IntoStaticStr, VariantArray};
 
 /// The names are part of the public interface, as log events and as metric labels.
@@ -33,10 +34,6 @@ pub enum HealthCondition {
 }
 
 impl HealthCondition {
-    pub fn name(self) -> &'static str {
-        self.into()
-    }
-
     /// Whether the condition keeps the daemon from its job, and so fails `status --check`.
     fn is_problem(self) -> bool {
         matches!(self, Self::CannotPromote | Self::ThpNever | Self::Unreachable | Self::Stuck)

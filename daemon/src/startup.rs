@@ -15,6 +15,7 @@ use hugepaged_kernel::Backend;
 use hugepaged_kernel::claims::Claims;
 use hugepaged_kernel::host::{self, MemoryHierarchy};
 use hugepaged_recording::{Ending, create_file};
+use hugepaged_types::Named;
 use nix::sched::{CloneFlags, setns};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -84,7 +85,7 @@ fn serve(
     // An inherited PR_SET_THP_DISABLE would fail the probes. A command is another process by now,
     // and keeps its own.
     let _ = prctl::set_thp_disable(false);
-    let backend = Backend::probe(&config.mechanisms.options())?;
+    let backend = Backend::probe(&config.mechanisms)?;
 
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -112,7 +113,7 @@ fn serve(
         event = "start",
         "{} backend, {} sampler, control socket {}",
         backend.name(),
-        backend.sampler(),
+        backend.sampler().name(),
         Text::from(socket.display().to_string())
     );
 

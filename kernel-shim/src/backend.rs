@@ -4,82 +4,81 @@ use std::path::Path;
 
 use hugepaged_mmshim::abi;
 use hugepaged_types::{
-    Census, FrameReply, FrameRequest, Gigabyte, Options, Reply, Request, WalkUnit,
+    Census, FrameReply, FrameRequest, Gigabyte, Host, Options, Reply, Request, SamplerChoice,
+    WalkUnit,
 };
 
-use crate::access::sampler::Detail;
+use crate::access::sampler::{Detail, Sampler, SamplerKind};
 use crate::access::scanner::Scanner;
 use crate::host::{self, Topology};
 use crate::numa::{cache_latency, migrate, page_tables, replicas, table_pool};
 use crate::overhead::accessed_bits;
 use crate::overhead::pmu::Pmu;
 use crate::physical::{census, locate, moves, placement, reserve};
-use crate::probe::{Capability, Mechanisms, Probes};
+use crate::probe::{Probe, Probes};
 use crate::process::footprint::FootprintReader;
 use crate::thp::actions::Thp;
 use crate::thp::{overrides, partially_mapped};
 use crate::virt::{ept, free_pages, vcpus};
-use crate::{Cancel, Context, Result, Shim, Target};
+use crate::{Cancel, Context, Process, Result, Shim, Target};
 
 pub struct Backend {
-    capabilities: Vec<Capability>,
+    pub options: Options,
+    pub probes: Probes,
+    /// What the kernel can do. The fields that change with time are false.
+    pub features: Host,
     topology: Topology,
     scanner: Scanner,
     thp: Thp,
     pmu: Option<Pmu>,
     shim: Shim,
-    // The shim's optional features. Each handle is absent unless the device has that capability.
-    overrides: Shim,
-    reserve: Shim,
-    moves: Shim,
-    page_tables: Shim,
-    table_pool: Shim,
-    replicas: Shim,
-    ept: Shim,
-    free_pages: Shim,
 }
 
 impl Backend {
-    /// Tries each mechanism on our own memory.
+    /// Takes the shim if it is usable and the options allow, or else the stock kernel's mechanisms.
     pub fn probe(options: &Options) -> Result<Self> {
         let mut probes = Probes::default();
-        let Mechanisms { shim, sampler, thp } = probes.mechanisms(options.sampler)?;
-        let pmu = probes.pmu(&options.counters);
+        let opened = if options.sampler == SamplerChoice::Auto { Shim::open() } else { None };
+        let shim = opened.and_then(|it| probes.record(Probe::Shim, it)).unwrap_or_default();
+        let (sampler, thp): (Box<dyn Sampler>, _) = if shim.is_present() {
+            (Box::new(shim.clone()), Thp(Some(Box::new(shim.clone()))))
+        } else {
+            let ourselves = Process::ourselves()?;
+            (probes.stock_sampler(&ourselves, options.sampler), probes.stock_thp(&ourselves))
+        };
+        let pmu = options.use_pmu.then(|| probes.record(Probe::Pmu, Pmu::probe(options.events())));
         let topology = Topology::read(Path::new("/"));
+        let features = Host {
+            can_promote: thp.0.is_some(),
+            splitting_frees: thp.0.is_some() && probes.failure(Probe::FreeZeroPages).is_none(),
+            clearing_deactivates: sampler.kind() == SamplerKind::Bpf,
+            can_override_thp: shim.has(abi::CAP_GOVERN),
+            can_reserve: shim.has(abi::CAP_RESERVE),
+            can_move: shim.has(abi::CAP_MOVE),
+            can_migrate_tables: shim.has(abi::CAP_TABLES) && topology.has_several_nodes(),
+            has_gigantic_pages: shim.has(abi::CAP_RESERVE | abi::CAP_GIGANTIC),
+            has_guest_calls: shim.has(abi::CAP_GUESTS),
+            can_pool_tables: shim.has(abi::CAP_TABLE_POOL),
+            can_zero_free_pages: shim.has(abi::CAP_SCRUB),
+            can_replicate: shim.has(abi::CAP_REPLICATE),
+            ..Host::default()
+        };
         let footprints = FootprintReader::new(topology.clone(), !shim.is_present());
-        Ok(Self {
-            capabilities: probes.0,
-            topology,
-            scanner: Scanner { sampler, footprints },
-            thp,
-            pmu,
-            overrides: shim.with(abi::CAP_GOVERN),
-            reserve: shim.with(abi::CAP_RESERVE),
-            moves: shim.with(abi::CAP_MOVE),
-            page_tables: shim.with(abi::CAP_TABLES),
-            table_pool: shim.with(abi::CAP_TABLE_POOL),
-            replicas: shim.with(abi::CAP_REPLICATE),
-            ept: shim.with(abi::CAP_GUESTS),
-            free_pages: shim.with(abi::CAP_SCRUB),
-            shim,
-        })
+        let scanner = Scanner { sampler, footprints };
+        let (options, pmu) = (options.clone(), pmu.flatten());
+        Ok(Self { options, probes, features, topology, scanner, thp, pmu, shim })
+    }
+
+    pub fn is_stock(&self) -> bool {
+        !self.shim.is_present()
     }
 
     pub fn name(&self) -> &'static str {
-        if self.shim.is_present() { "shim" } else { "stock" }
+        if self.is_stock() { "stock" } else { "shim" }
     }
 
-    pub fn capabilities(&self) -> &[Capability] {
-        &self.capabilities
-    }
-
-    pub fn sampler(&self) -> &'static str {
-        self.scanner.sampler.name()
-    }
-
-    /// Whether clearing accessed bits makes pages look unused to reclaim.
-    pub fn clearing_deactivates(&self) -> bool {
-        self.scanner.sampler.clearing_deactivates()
+    pub fn sampler(&self) -> SamplerKind {
+        self.scanner.sampler.kind()
     }
 
     /// What the PMU counts of page walks, if there is a PMU.
@@ -87,54 +86,8 @@ impl Backend {
         self.pmu.as_ref().map(Pmu::unit)
     }
 
-    pub fn can_promote(&self) -> bool {
-        self.thp.mechanism.is_some()
-    }
-
-    /// Whether splitting a huge page frees its zero-filled base pages.
-    pub fn splitting_frees(&self) -> bool {
-        self.thp.splitting_frees
-    }
-
-    pub fn can_override_thp(&self) -> bool {
-        self.overrides.is_present()
-    }
-
-    pub fn can_reserve(&self) -> bool {
-        self.reserve.is_present()
-    }
-
-    pub fn has_gigantic_pages(&self) -> bool {
-        self.reserve.with(abi::CAP_GIGANTIC).is_present()
-    }
-
-    pub fn can_move(&self) -> bool {
-        self.moves.is_present()
-    }
-
     pub fn has_several_nodes(&self) -> bool {
         self.topology.has_several_nodes()
-    }
-
-    pub fn can_migrate_tables(&self) -> bool {
-        self.page_tables.is_present()
-    }
-
-    pub fn can_pool_tables(&self) -> bool {
-        self.table_pool.is_present()
-    }
-
-    pub fn can_replicate(&self) -> bool {
-        self.replicas.is_present()
-    }
-
-    /// Whether second-level page tables can be placed, and blocks traded.
-    pub fn has_guest_calls(&self) -> bool {
-        self.ept.is_present()
-    }
-
-    pub fn can_zero_free_pages(&self) -> bool {
-        self.free_pages.is_present()
     }
 
     /// What each physical gigabyte holds. Blocks while the kernel examines every frame.
@@ -157,8 +110,8 @@ impl Backend {
 
     fn dispatch(&self, target: &Target, request: &Request, cancel: &Cancel) -> Result<Reply> {
         let Target { process, counters, node_deficits } = target;
-        let Self { scanner, topology, thp, .. } = self;
-        let cx = &Context { process, scanner, topology, cancel };
+        let Self { scanner, topology, thp, shim, .. } = self;
+        let cx = &Context { process, scanner, topology, shim, cancel };
         Ok(match request {
             Request::Scan { from, limit } => Reply::Scanned(scanner.scan(process, *from, *limit)?),
             Request::ClearAccessed(regions) | Request::ClearAccessedNoSplit(regions) => {
@@ -193,71 +146,57 @@ impl Backend {
                 Reply::PartialSplit(partially_mapped::split(cx, regions)?)
             }
             Request::OverrideThp(settings) => {
-                let granted = overrides::apply(&self.overrides, process, *settings)?;
+                let granted = overrides::apply(cx, *settings)?;
                 granted.map_or(Reply::ThpOverridden, Reply::FaultsGranted)
             }
-            Request::Place(placements) => {
-                Reply::Placed(placement::place(cx, &self.reserve, placements)?)
-            }
-            Request::Trade(placements) => {
-                Reply::Placed(placement::trade(cx, &self.reserve, placements)?)
-            }
-            Request::Attach(head) => {
-                Reply::Attached(placement::set_gigantic(cx, &self.reserve, *head, true)?)
-            }
-            Request::Detach(head) => {
-                Reply::Detached(placement::set_gigantic(cx, &self.reserve, *head, false)?)
-            }
-            Request::Locate { from, limit } => {
-                Reply::Located(locate::locate(cx, &self.moves, *from, *limit)?)
-            }
-            Request::Move(request) => Reply::Moved(moves::move_pages(cx, &self.moves, request)?),
+            Request::Place(placements) => Reply::Placed(placement::place(cx, placements)?),
+            Request::Trade(placements) => Reply::Placed(placement::trade(cx, placements)?),
+            Request::Attach(head) => Reply::Attached(placement::set_gigantic(cx, *head, true)?),
+            Request::Detach(head) => Reply::Detached(placement::set_gigantic(cx, *head, false)?),
+            Request::Locate { from, limit } => Reply::Located(locate::locate(cx, *from, *limit)?),
+            Request::Move(request) => Reply::Moved(moves::move_pages(cx, request)?),
             Request::MigrateToNode(regions) => {
                 Reply::MigratedToNode(migrate::to_node(cx, regions)?)
             }
-            Request::CountTables(from) => {
-                Reply::Tables(page_tables::count(cx, &self.page_tables, *from)?)
-            }
+            Request::CountTables(from) => Reply::Tables(page_tables::count(cx, *from)?),
             Request::MigrateTables(moves) | Request::PoolTables(moves) => {
                 let to_pool = matches!(request, Request::PoolTables(_));
-                Reply::TablesMoved(page_tables::migrate(cx, &self.page_tables, moves, to_pool)?)
+                Reply::TablesMoved(page_tables::migrate(cx, moves, to_pool)?)
             }
-            Request::Replicate(request) => {
-                Reply::Replicas(replicas::execute(cx, &self.replicas, request)?)
-            }
-            Request::Guest(request) => Reply::Guest(ept::execute(cx, &self.ept, *request)?),
+            Request::Replicate(request) => Reply::Replicas(replicas::execute(cx, request)?),
+            Request::Guest(request) => Reply::Guest(ept::execute(cx, *request)?),
             Request::LocateVcpus => Reply::Vcpus(vcpus::locate(process, topology)),
         })
     }
 
     fn dispatch_on_frames(&self, request: &FrameRequest) -> Result<FrameReply> {
-        let root = Path::new("/");
+        let (shim, root) = (&self.shim, Path::new("/"));
         Ok(match *request {
             FrameRequest::Count => FrameReply::Counted(Census {
-                gigabytes: census::gigabytes(&self.shim)?,
+                gigabytes: census::gigabytes(shim)?,
                 zones: host::read_node_ranges(root)?,
             }),
             FrameRequest::Evacuate(ref step) => {
-                FrameReply::Evacuated(reserve::evacuate(&self.reserve, step)?)
+                FrameReply::Evacuated(reserve::evacuate(shim, step)?)
             }
             FrameRequest::Zero { gigabyte, blocks } => {
-                FrameReply::Reserved(reserve::zero(&self.reserve, gigabyte, blocks)?)
+                FrameReply::Reserved(reserve::zero(shim, gigabyte, blocks)?)
             }
             FrameRequest::Release(gigabyte) => {
-                FrameReply::Reserved(reserve::release(&self.reserve, gigabyte)?)
+                FrameReply::Reserved(reserve::release(shim, gigabyte)?)
             }
             FrameRequest::ReserveBlocks { node, blocks, zero } => {
-                FrameReply::Reserved(reserve::resize(&self.reserve, node, blocks, zero)?)
+                FrameReply::Reserved(reserve::resize(shim, node, blocks, zero)?)
             }
             FrameRequest::PoolTables(size) => {
-                FrameReply::TablePool(table_pool::resize_and_list(&self.table_pool, size)?)
+                FrameReply::TablePool(table_pool::resize_and_list(shim, size)?)
             }
             FrameRequest::PoolGroups(ref resize) => {
-                let blocks = replicas::resize_and_list_pool(&self.replicas, resize.as_ref())?;
+                let blocks = replicas::resize_and_list_pool(shim, resize.as_ref())?;
                 FrameReply::GroupPool(blocks)
             }
             FrameRequest::ZeroFreePages { from, blocks } => {
-                FrameReply::FreePagesZeroed(free_pages::zero(&self.free_pages, from, blocks)?)
+                FrameReply::FreePagesZeroed(free_pages::zero(shim, from, blocks)?)
             }
             FrameRequest::ListCpus => FrameReply::Cpus(host::online_cpus(root)?),
             FrameRequest::TimeTransfers(ref pairs) => {

@@ -29,11 +29,12 @@ use error::Outcome;
 use process::handle::Process;
 use shim::Shim;
 
+pub use access::sampler::SamplerKind;
 pub use backend::Backend;
 pub use error::{Error, Result};
 pub use host::affinity::keep_off_isolated_cpus;
-pub use hugepaged_types::{CounterChoice, Options, SamplerChoice};
-pub use probe::Capability;
+pub use hugepaged_types::{Options, SamplerChoice};
+pub use probe::{Probe, Probes};
 pub use process::identity::Identity;
 pub use process::{claims, exit, forks};
 pub use sync::Cancel;

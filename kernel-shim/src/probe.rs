@@ -1,88 +1,66 @@
 //! Finds the mechanisms that this kernel offers, by trying each on our own memory.
 
-use hugepaged_types::{CounterChoice, SamplerChoice};
+use std::collections::BTreeMap;
+
+use hugepaged_types::SamplerChoice;
 
 use crate::access::bpf::BpfSampler;
 use crate::access::page_idle::PageIdle;
 use crate::access::pagemap::PagemapSampler;
 use crate::access::sampler::Sampler;
-use crate::overhead::pmu::Pmu;
 use crate::thp::actions::Thp;
 use crate::thp::madvise::Madvise;
-use crate::{Error, Process, Result, Shim};
+use crate::{Error, Process, Result};
 
-/// The result of one probe.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Capability {
-    pub name: &'static str,
-    /// Why the capability is unavailable, if it is.
-    pub missing: Option<String>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Probe {
+    Bpf,
+    PageIdle,
+    Promote,
+    #[strum(serialize = "free zero pages")]
+    FreeZeroPages,
+    Shim,
+    Pmu,
 }
 
-/// The probes that have run, in order.
-#[derive(Default)]
-pub(crate) struct Probes(pub Vec<Capability>);
-
-pub(crate) struct Mechanisms {
-    pub shim: Shim,
-    pub sampler: Box<dyn Sampler>,
-    pub thp: Thp,
-}
+/// The probes that have run, each with why it failed, if it did.
+#[derive(Debug, Default)]
+pub struct Probes(pub BTreeMap<Probe, Option<String>>);
 
 impl Probes {
-    fn record<T>(&mut self, name: &'static str, result: Result<T>) -> Option<T> {
-        self.0.push(Capability { name, missing: result.as_ref().err().map(Error::to_string) });
+    /// `None` also if the probe was not needed.
+    pub fn failure(&self, probe: Probe) -> Option<&str> {
+        self.0.get(&probe)?.as_deref()
+    }
+
+    pub(crate) fn record<T>(&mut self, probe: Probe, result: Result<T>) -> Option<T> {
+        self.0.insert(probe, result.as_ref().err().map(Error::to_string));
         result.ok()
     }
 
-    /// The shim's mechanisms if it is usable and `choice` allows, or else the stock kernel's.
-    pub fn mechanisms(&mut self, choice: SamplerChoice) -> Result<Mechanisms> {
-        let opened = if choice == SamplerChoice::Auto { Shim::open() } else { None };
-        let mechanisms = match &opened {
-            Some(Ok(shim)) => Mechanisms {
-                shim: shim.clone(),
-                sampler: Box::new(shim.clone()),
-                thp: Thp { mechanism: Some(Box::new(shim.clone())), splitting_frees: true },
-            },
-            Some(Err(_)) | None => self.stock_mechanisms(choice)?,
-        };
-        if let Some(result) = opened {
-            self.record("shim", result);
-        }
-        Ok(mechanisms)
-    }
-
-    fn stock_mechanisms(&mut self, choice: SamplerChoice) -> Result<Mechanisms> {
-        let ourselves = Process::ourselves()?;
-        let sampler = self.stock_sampler(&ourselves, choice);
-        let mut thp = Thp::default();
-        if let Some(madvise) = self.record("promote", Madvise::probe(&ourselves)) {
-            let freeing = self.record("free zero pages", madvise.probe_freeing(&ourselves));
-            thp.splitting_frees = freeing.is_some();
-            thp.mechanism = Some(Box::new(madvise));
-        }
-        Ok(Mechanisms { shim: Shim::ABSENT, sampler, thp })
-    }
-
-    fn stock_sampler(&mut self, ourselves: &Process, choice: SamplerChoice) -> Box<dyn Sampler> {
+    pub(crate) fn stock_sampler(
+        &mut self,
+        us: &Process,
+        choice: SamplerChoice,
+    ) -> Box<dyn Sampler> {
         if matches!(choice, SamplerChoice::Auto | SamplerChoice::Bpf)
-            && let Some(sampler) = self.record("bpf", BpfSampler::probe(ourselves))
+            && let Some(sampler) = self.record(Probe::Bpf, BpfSampler::probe(us))
         {
             return Box::new(sampler);
         }
         let page_idle = match choice {
             SamplerChoice::Residency => None,
-            _ => self.record("page_idle", PageIdle::probe(ourselves)),
+            _ => self.record(Probe::PageIdle, PageIdle::probe(us)),
         };
-        Box::new(PagemapSampler::new(ourselves, page_idle))
+        Box::new(PagemapSampler::new(us, page_idle))
     }
 
-    pub fn pmu(&mut self, choice: &CounterChoice) -> Option<Pmu> {
-        let events = match choice {
-            CounterChoice::Auto => None,
-            CounterChoice::Events(events) => Some(events.clone()),
-            CounterChoice::Off => return None,
+    pub(crate) fn stock_thp(&mut self, us: &Process) -> Thp {
+        let Some(madvise) = self.record(Probe::Promote, Madvise::probe(us)) else {
+            return Thp(None);
         };
-        self.record("pmu", Pmu::probe(events))
+        self.record(Probe::FreeZeroPages, madvise.probe_freeing(us));
+        Thp(Some(Box::new(madvise)))
     }
 }

@@ -1,6 +1,7 @@
 //! The handle on `/dev/mmshim`, the patched kernel's device, that features share.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use hugepaged_mmshim::Device;
@@ -16,13 +17,11 @@ const REQUIRED: u64 = abi::CAP_SCAN
     | abi::CAP_LAZY_FREE
     | abi::CAP_LIMIT_FAULTS;
 
-/// The device, or its absence: on a stock kernel, or where it lacks a feature's capability.
-#[derive(Clone)]
+/// The device, or its absence on a stock kernel.
+#[derive(Clone, Default)]
 pub(crate) struct Shim(Option<Arc<Device>>);
 
 impl Shim {
-    pub const ABSENT: Self = Self(None);
-
     /// `None` on a kernel without the patch.
     pub fn open() -> Option<Result<Self>> {
         let shim = match Device::open() {
@@ -30,7 +29,7 @@ impl Shim {
             Err(error) => return Some(Err(Error::file("/dev/mmshim")(error))),
             Ok(device) => Self(Some(Arc::new(device))),
         };
-        if !shim.with(REQUIRED).is_present() {
+        if !shim.has(REQUIRED) {
             return Some(Err(Error::Unsupported(
                 "/dev/mmshim is from an older patch; rebuild the kernel with this release's".into(),
             )));
@@ -38,14 +37,9 @@ impl Shim {
         Some(Ok(shim))
     }
 
-    /// A handle that is present only if the device has all of these `CAP_*` bits.
-    pub fn with(&self, capabilities: u64) -> Self {
-        match &self.0 {
-            Some(device) if device.info().capabilities & capabilities == capabilities => {
-                self.clone()
-            }
-            _ => Self::ABSENT,
-        }
+    /// Whether the device has all of these `CAP_*` bits.
+    pub fn has(&self, capabilities: u64) -> bool {
+        self.0.as_ref().is_some_and(|it| it.info().capabilities & capabilities == capabilities)
     }
 
     pub fn is_present(&self) -> bool {
@@ -56,6 +50,19 @@ impl Shim {
         self.0.as_deref().ok_or_else(|| Error::Unsupported("this needs the patched kernel".into()))
     }
 
+    /// Runs an ioctl on a process, where `ESRCH` means that the process has gone.
+    pub fn call<T>(
+        &self,
+        name: &'static str,
+        process: &Process,
+        ioctl: impl FnOnce(&Device, BorrowedFd<'_>) -> io::Result<T>,
+    ) -> Result<T> {
+        ioctl(self.device()?, process.pidfd()).map_err(|cause| match cause.raw_os_error() {
+            Some(libc::ESRCH) => Error::Gone,
+            _ => Error::call(name)(cause),
+        })
+    }
+
     /// Up to `limit` occupied regions, and the region to resume at.
     pub fn scan_span(
         &self,
@@ -64,8 +71,7 @@ impl Shim {
         flags: u32,
         limit: usize,
     ) -> Result<(Vec<abi::Region>, Region)> {
-        let scanned = self.device()?.scan(process.pidfd(), span, flags, limit);
-        scanned.map_err(process_error("MMSHIM_IOC_SCAN"))
+        self.call("MMSHIM_IOC_SCAN", process, |device, fd| device.scan(fd, span, flags, limit))
     }
 
     /// Makes one region a huge page in `block`, and returns the item with its status.
@@ -77,17 +83,8 @@ impl Shim {
         flags: u32,
     ) -> Result<abi::Item> {
         let mut items = [abi::Placement { item, frame: block.start().0 }];
-        let placed = self.device()?.place(process.pidfd(), &mut items, flags);
-        placed.map_err(process_error("MMSHIM_IOC_PLACE"))?;
+        self.call("MMSHIM_IOC_PLACE", process, |device, fd| device.place(fd, &mut items, flags))?;
         Ok(items[0].item)
-    }
-}
-
-/// Translates the error of an ioctl on a process, where `ESRCH` means that the process has gone.
-pub(crate) fn process_error(call: &'static str) -> impl FnOnce(io::Error) -> Error {
-    move |cause| match cause.raw_os_error() {
-        Some(libc::ESRCH) => Error::Gone,
-        _ => Error::call(call)(cause),
     }
 }
 

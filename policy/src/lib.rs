@@ -27,13 +27,7 @@ mod virt;
 mod engine;
 
 pub use engine::{Engine, GuestReport, Heat, ProcessReport, RangeReport, RegionReport, Report};
-pub use interface::{
-    Action, AddedRss, Bloat, Blocker, Cause, Coalesce, Command, CompactionProgress,
-    CompactionRequest, Event, FaultChoice, Gigantic, GroupSource, GuestRefusal, Guests, Host,
-    Hypervisor, JobKind, JobProgress, JobRequest, Mode, Notice, PageTables, Pause, PolicyChoice,
-    ProcessSettings, Promotion, ReplicaChange, ReplicaState, ReplicaUpkeep, RuleBudget, Sampling,
-    Selection, Settings, State, Width,
-};
+pub use interface::*;
 pub use model::{Contiguity, Overhead, OverheadSource, VcpuGroup};
 pub use monitor::{BENEFIT_ESTIMATE_TIME, BenefitEstimate};
 pub use numa::{Locality, ReplicaReport};

@@ -5,6 +5,7 @@
 
 mod address;
 mod guest;
+mod host;
 mod layout;
 mod memory;
 mod options;
@@ -16,27 +17,26 @@ mod sample;
 mod size;
 mod tables;
 
-pub use address::{Frame, Region, Span, VirtAddr};
-pub use guest::{
-    FreePagesZeroed, GuestBlock, GuestCensus, GuestRequest, NodeShare, PooledBlock, TablePlacement,
-    Trades,
-};
-pub use layout::{LayoutSlice, MoveRequest, MoveResult, RegionLayout, Run, RunLengths};
-pub use memory::{DomainId, MemoryReading, Usage};
-pub use options::{CounterChoice, Options, SamplerChoice};
-pub use overhead::{Measurement, PerfEvent, ProbeSample, WalkEvents, WalkUnit};
-pub use physical::{
-    Block, Census, EvacuationStep, FrameReply, FrameRequest, Gigabyte, GigabyteId, Node, NodeRange,
-    ReservedBlocks, StepResult,
-};
-pub use replicas::{
-    Cpu, Group, GroupBlock, GroupResize, MAX_CPUS, MAX_GROUPS, MigratedToNode, Replica,
-    ReplicaCensus, ReplicaLayout, ReplicaRefusal, ReplicaRequest, Transfer, VcpuNodes,
-};
-pub use request::{
-    ActionResult, Destination, Failure, FaultSize, PartialPages, Placement, ProcessId,
-    PromotionRequest, Refusal, Reply, Request, ThpOverride, ZeroCount,
-};
-pub use sample::{Access, Footprint, RegionSample, ScanResult, VmaExclusion};
-pub use size::{Bytes, PAGES_PER_REGION, REGIONS_PER_GIGABYTE, Share};
-pub use tables::{Level, NodeSet, Table, TableCensus, TableCursor, TableMove, TablesMoved};
+pub use address::*;
+pub use guest::*;
+pub use host::*;
+pub use layout::*;
+pub use memory::*;
+pub use options::*;
+pub use overhead::*;
+pub use physical::*;
+pub use replicas::*;
+pub use request::*;
+pub use sample::*;
+pub use size::*;
+pub use tables::*;
+
+/// An enum whose variants users see by name. It derives the names with `strum::IntoStaticStr`.
+/// They are part of the public interface.
+pub trait Named: Copy + Into<&'static str> {
+    fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+impl<T: Copy + Into<&'static str>> Named for T {}

@@ -1,8 +1,11 @@
 //! Which mechanisms a backend is asked to use.
 
-use crate::WalkEvents;
+use strum::{IntoStaticStr, VariantArray};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+use crate::{PerfEvent, WalkEvents, WalkUnit};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum SamplerChoice {
     /// The best sampler that works on this kernel.
     #[default]
@@ -13,17 +16,32 @@ pub enum SamplerChoice {
     Residency,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum CounterChoice {
-    /// Choose the PMU events by the CPU's model.
-    #[default]
-    Auto,
-    Events(WalkEvents),
-    Off,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// What a backend is probed with, at the start only.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Options {
     pub sampler: SamplerChoice,
-    pub counters: CounterChoice,
+    pub use_pmu: bool,
+    /// `None` means that the CPU's model decides the events.
+    pub walk_events: Option<Vec<PerfEvent>>,
+    pub walk_unit: WalkUnit,
+    pub cycles_event: PerfEvent,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            sampler: SamplerChoice::Auto,
+            use_pmu: true,
+            walk_events: None,
+            walk_unit: WalkUnit::Cycles,
+            cycles_event: PerfEvent::CPU_CYCLES,
+        }
+    }
+}
+
+impl Options {
+    pub fn events(&self) -> Option<WalkEvents> {
+        let walks = self.walk_events.clone()?;
+        Some(WalkEvents { unit: self.walk_unit, walks, cycles: self.cycles_event })
+    }
 }

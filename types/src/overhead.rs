@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use strum::{IntoStaticStr, VariantArray};
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Measurement {
     /// PMU counts since the last measurement, scaled for multiplexing.
@@ -11,7 +13,8 @@ pub enum Measurement {
 }
 
 /// What the CPU can count of its page walks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub enum WalkUnit {
     Cycles,
     Walks,

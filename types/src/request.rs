@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use strum::{IntoStaticStr, VariantNames};
+
 use crate::{
     Block, GuestCensus, GuestRequest, LayoutSlice, Measurement, MigratedToNode, MoveRequest,
     MoveResult, Node, Region, RegionSample, ReplicaCensus, ReplicaRequest, ScanResult, TableCensus,
@@ -92,22 +94,15 @@ pub struct ThpOverride {
 }
 
 /// The page size at first touch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
 pub enum FaultSize {
+    #[strum(serialize = "4KiB")]
     Base,
+    #[strum(serialize = "2MiB")]
     Huge,
     /// A 1 GiB page while the reserve has one, and a 2 MiB page otherwise.
+    #[strum(serialize = "1GiB")]
     Gigantic,
-}
-
-impl FaultSize {
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Base => "4KiB",
-            Self::Huge => "2MiB",
-            Self::Gigantic => "1GiB",
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -207,11 +202,13 @@ pub struct ZeroCount {
 }
 
 /// Why one item of a batch was not carried out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Refusal {
     AlreadyHuge,
     NotHuge,
     Unmapped,
+    #[strum(serialize = "sparse")]
     TooSparse,
     Shared,
     Swapped,
@@ -220,13 +217,16 @@ pub enum Refusal {
     /// The region is locked by `mlock`.
     Locked,
     Unreadable,
+    #[strum(transparent)]
     Excluded(VmaExclusion),
     ThpDisabled,
+    #[strum(serialize = "fragmented")]
     NoHugePageFree,
     CgroupFull,
     /// The huge pages of a gigabyte are not physically contiguous.
     Scattered,
     /// The kernel has taken the block back from the reserve.
+    #[strum(serialize = "reserve-taken")]
     NotHeld,
     Unmovable,
     /// The process's cpuset or memory policy forbids that node.
@@ -241,62 +241,9 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    pub const ALL: [Self; 25] = [
-        Self::AlreadyHuge,
-        Self::NotHuge,
-        Self::Unmapped,
-        Self::TooSparse,
-        Self::Shared,
-        Self::Swapped,
-        Self::Pinned,
-        Self::Locked,
-        Self::Unreadable,
-        Self::Excluded(VmaExclusion::NoHugePage),
-        Self::Excluded(VmaExclusion::Stack),
-        Self::Excluded(VmaExclusion::Userfaultfd),
-        Self::Excluded(VmaExclusion::ReadOnly),
-        Self::ThpDisabled,
-        Self::NoHugePageFree,
-        Self::CgroupFull,
-        Self::Scattered,
-        Self::NotHeld,
-        Self::Unmovable,
-        Self::WrongNode,
-        Self::Cancelled,
-        Self::Unexplained,
-        Self::Excluded(VmaExclusion::NotAdvised),
-        Self::LazyFree,
-        Self::NodeFull,
-    ];
-
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::AlreadyHuge => "already-huge",
-            Self::NotHuge => "not-huge",
-            Self::Locked => "locked",
-            Self::Unreadable => "unreadable",
-            Self::Unmapped => "unmapped",
-            Self::TooSparse => "sparse",
-            Self::Shared => "shared",
-            Self::Swapped => "swapped",
-            Self::Pinned => "pinned",
-            Self::Excluded(VmaExclusion::NoHugePage) => "madv-nohugepage",
-            Self::Excluded(VmaExclusion::Stack) => "stack",
-            Self::Excluded(VmaExclusion::Userfaultfd) => "userfaultfd",
-            Self::Excluded(VmaExclusion::ReadOnly) => "read-only",
-            Self::Excluded(VmaExclusion::NotAdvised) => "not-advised",
-            Self::LazyFree => "lazy-free",
-            Self::NodeFull => "node-full",
-            Self::ThpDisabled => "thp-disabled",
-            Self::NoHugePageFree => "fragmented",
-            Self::CgroupFull => "cgroup-full",
-            Self::Scattered => "scattered",
-            Self::NotHeld => "reserve-taken",
-            Self::Unmovable => "unmovable",
-            Self::WrongNode => "wrong-node",
-            Self::Cancelled => "cancelled",
-            Self::Unexplained => "unexplained",
-        }
+    pub fn all_names() -> impl Iterator<Item = &'static str> {
+        let own = Self::VARIANTS.iter().filter(|name| **name != "excluded");
+        own.chain(VmaExclusion::VARIANTS).copied()
     }
 }
 

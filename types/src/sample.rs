@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use strum::{IntoStaticStr, VariantNames};
+
 use crate::{Bytes, Node, NodeSet, PAGES_PER_REGION, Region, Span};
 
 /// What the accessed bits of a region say.
@@ -16,8 +18,10 @@ pub enum Access {
 }
 
 /// A property of a VMA that rules out promotion.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 pub enum VmaExclusion {
+    #[strum(serialize = "madv-nohugepage")]
     NoHugePage,
     Stack,
     Userfaultfd,

@@ -1,8 +1,8 @@
 //! What the kernel and the CPU allow, by the daemon's own probes.
 
-use hugepaged_config::{Config, Word};
-use hugepaged_kernel::{Backend, host};
-use hugepaged_types::{SamplerChoice, WalkUnit};
+use hugepaged_config::Config;
+use hugepaged_kernel::{Backend, Probe, SamplerKind, host};
+use hugepaged_types::{Named, SamplerChoice, WalkUnit};
 use nix::unistd::Uid;
 
 use super::findings::Findings;
@@ -31,12 +31,12 @@ pub(super) fn check(root: &Root<'_>, config: &Config, findings: &mut Findings) -
     }
     // An inherited PR_SET_THP_DISABLE would fail the probes, and says nothing about a service.
     let _ = nix::sys::prctl::set_thp_disable(false);
-    match Backend::probe(&config.mechanisms.options()) {
+    match Backend::probe(&config.mechanisms) {
         Ok(backend) => {
             check_paging(&backend, findings);
             check_sampling(&backend, config, findings);
             check_shim(root, &backend, config, findings);
-            backend.clearing_deactivates()
+            backend.features.clearing_deactivates
         }
         Err(error) => {
             findings.add(
@@ -50,18 +50,14 @@ pub(super) fn check(root: &Root<'_>, config: &Config, findings: &mut Findings) -
     }
 }
 
-fn missing<'a>(backend: &'a Backend, name: &str) -> Option<&'a str> {
-    backend.capabilities().iter().find(|capability| capability.name == name)?.missing.as_deref()
-}
-
 fn check_paging(backend: &Backend, findings: &mut Findings) {
-    if let Some(cause) = missing(backend, "promote") {
+    if let Some(cause) = backend.probes.failure(Probe::Promote) {
         let advice =
             "use Linux 6.1 or later; in a container, grant CAP_SYS_NICE and CAP_SYS_PTRACE";
         return findings.add(Problem, "promotion", cause, advice);
     }
     findings.ok("promotion", "hot memory can be put on huge pages");
-    match missing(backend, "free zero pages") {
+    match backend.probes.failure(Probe::FreeZeroPages) {
         None => findings.ok("recovery", "splitting a huge page frees its zeroes"),
         Some(cause) => findings.add(
             Warning,
@@ -75,12 +71,13 @@ fn check_paging(backend: &Backend, findings: &mut Findings) {
 /// A sampler that the config names passes over the better ones, and over the shim.
 fn chosen_sampler(config: &Config) -> Option<String> {
     let sampler = config.mechanisms.sampler;
-    (sampler != SamplerChoice::Auto).then(|| format!("sampling.sampler is {}", sampler.word()))
+    (sampler != SamplerChoice::Auto).then(|| format!("sampling.sampler is {}", sampler.name()))
 }
 
 fn check_sampling(backend: &Backend, config: &Config, findings: &mut Findings) {
-    let causes = ["bpf", "page_idle"]
-        .map(|name| missing(backend, name).map(|cause| format!("{name}: {cause}")));
+    let failure =
+        |probe: Probe| Some(format!("{}: {}", probe.name(), backend.probes.failure(probe)?));
+    let causes = [Probe::Bpf, Probe::PageIdle].map(failure);
     let advice = match causes {
         [None, None] => UNSET_SAMPLER,
         _ => "use a kernel with CONFIG_DEBUG_INFO_BTF, and without lockdown=confidentiality",
@@ -88,21 +85,20 @@ fn check_sampling(backend: &Backend, config: &Config, findings: &mut Findings) {
     let causes = chosen_sampler(config).into_iter().chain(causes.into_iter().flatten());
     let causes = causes.collect::<Vec<_>>().join("; ");
     match backend.sampler() {
-        "residency" => findings.add(
+        SamplerKind::Residency => findings.add(
             Warning,
             "sampling",
             format!("hot and cold memory look alike ({causes})"),
             advice,
         ),
-        "page_idle" => findings.add(
+        SamplerKind::PageIdle => findings.add(
             Note,
             "sampling",
             format!("by page_idle, which costs more than BPF ({causes})"),
             advice,
         ),
-        sampler => {
-            findings.ok("sampling", format!("hot and cold memory are told apart, by {sampler}"))
-        }
+        sampler => findings
+            .ok("sampling", format!("hot and cold memory are told apart, by {}", sampler.name())),
     }
     match backend.walk_unit() {
         Some(WalkUnit::Cycles) => {
@@ -117,7 +113,7 @@ fn check_sampling(backend: &Backend, config: &Config, findings: &mut Findings) {
             "overhead",
             format!(
                 "the cost of page walks is not measured: {}",
-                missing(backend, "pmu").unwrap_or_default()
+                backend.probes.failure(Probe::Pmu).unwrap_or_default()
             ),
             "in a virtual machine, pass the PMU through; on a new CPU, set overhead.walk_events",
         ),
@@ -126,7 +122,7 @@ fn check_sampling(backend: &Backend, config: &Config, findings: &mut Findings) {
 
 fn check_shim(root: &Root<'_>, backend: &Backend, config: &Config, findings: &mut Findings) {
     let is_wanted = config.settings.gigantic.enabled || config.settings.coalesce.enabled;
-    if let Some(cause) = missing(backend, "shim") {
+    if let Some(cause) = backend.probes.failure(Probe::Shim) {
         findings.add(
             Warning,
             "shim",
@@ -142,14 +138,14 @@ fn check_shim(root: &Root<'_>, backend: &Backend, config: &Config, findings: &mu
             format!("the kernel is patched, but {choice}, which selects the stock backend"),
             UNSET_SAMPLER,
         );
-    } else if !backend.can_override_thp() {
+    } else if !backend.features.can_override_thp {
         findings.add(
             if is_wanted { Warning } else { Note },
             "shim",
             "this kernel is not patched, so there are no 1 GiB pages, pre-zeroing, coalescing or moving page tables",
             "if you want those, install the patched kernel",
         );
-    } else if backend.has_gigantic_pages() {
+    } else if backend.features.has_gigantic_pages {
         findings.ok("shim", "the patched kernel, with 1 GiB pages");
     } else {
         findings.add(

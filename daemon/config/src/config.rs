@@ -4,9 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use hugepaged_policy::{GroupSource, Mode, ProcessSettings, RuleBudget, Settings};
-use hugepaged_types::{
-    Bytes, CounterChoice, Options, PerfEvent, SamplerChoice, WalkEvents, WalkUnit,
-};
+use hugepaged_types::{Bytes, Options};
 
 use crate::rules::{ProcessInfo, Rule, RuleMatch, Scope, averse_family};
 
@@ -18,7 +16,7 @@ pub struct Config {
     pub settings: Settings,
     /// The settings for processes that no rule matches, and for what a rule leaves out.
     pub defaults: ProcessSettings,
-    pub mechanisms: Mechanisms,
+    pub mechanisms: Options,
     /// Where a host listens to its guests, and where a guest speaks to its host.
     pub guest_socket: Option<PathBuf>,
     pub hypervisor_port: Option<PathBuf>,
@@ -32,54 +30,12 @@ impl Default for Config {
         Self {
             settings: Settings::default(),
             defaults: ProcessSettings { mode: Mode::Observe, ..ProcessSettings::default() },
-            mechanisms: Mechanisms::default(),
+            mechanisms: Options::default(),
             guest_socket: None,
             hypervisor_port: None,
             metrics_address: None,
             rules: Vec::new(),
         }
-    }
-}
-
-/// What the backend is probed with, at the start only.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Mechanisms {
-    pub sampler: SamplerChoice,
-    pub use_pmu: bool,
-    pub(crate) walk_events: Option<Vec<PerfEvent>>,
-    pub(crate) walk_unit: WalkUnit,
-    pub(crate) cycles_event: PerfEvent,
-}
-
-impl Default for Mechanisms {
-    fn default() -> Self {
-        Self {
-            sampler: SamplerChoice::Auto,
-            use_pmu: true,
-            walk_events: None,
-            walk_unit: WalkUnit::Cycles,
-            cycles_event: PerfEvent::CPU_CYCLES,
-        }
-    }
-}
-
-impl Mechanisms {
-    pub fn options(&self) -> Options {
-        let counters = match self.walk_events() {
-            _ if !self.use_pmu => CounterChoice::Off,
-            Some(events) => CounterChoice::Events(events),
-            None => CounterChoice::Auto,
-        };
-        Options { sampler: self.sampler, counters }
-    }
-
-    /// `None` means that the CPU's model decides the events.
-    pub fn walk_events(&self) -> Option<WalkEvents> {
-        Some(WalkEvents {
-            unit: self.walk_unit,
-            walks: self.walk_events.clone()?,
-            cycles: self.cycles_event,
-        })
     }
 }
 

@@ -1,10 +1,13 @@
 //! What a cgroup's path, and the kubelet's links to logs, tell of pods and containers.
 
+use strum::{IntoStaticStr, VariantArray};
+
 /// Where the kubelet links to the log of each container.
 pub const CONTAINER_LOGS: &str = "/var/log/containers";
 const ID_DIGITS: usize = 64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub enum Qos {
     Guaranteed,
     Burstable,

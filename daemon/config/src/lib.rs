@@ -16,10 +16,10 @@ mod shadowing;
 mod values;
 
 pub use check::{Checked, check};
-pub use config::{Config, FORMAT_VERSION, Mechanisms};
+pub use config::{Config, FORMAT_VERSION};
 pub use containers::{CONTAINER_LOGS, Container, PodNames, Qos};
 pub use error::Error;
 pub use files::{SERVICE_CONFIG, Source};
 pub use rules::{ProcessInfo, Rule, RuleMatch, Scope, is_unit_or_pod};
 pub use shadowing::Shadowed;
-pub use values::{Word, bytes as parse_size};
+pub use values::bytes as parse_size;

@@ -5,11 +5,10 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hugepaged_policy::{AddedRss, FaultChoice, GroupSource, Mode, PolicyChoice, Selection, Width};
-use hugepaged_types::{Bytes, PerfEvent, SamplerChoice, Share, WalkUnit};
+use hugepaged_policy::AddedRss;
+use hugepaged_types::{Bytes, Named, PerfEvent, Share};
+use strum::VariantArray;
 use toml::Value;
-
-use crate::Qos;
 
 const MAX_TEXT_BYTES: usize = 4096;
 
@@ -43,90 +42,22 @@ pub(crate) fn nearest<'a>(
     scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, candidate)| candidate)
 }
 
-/// A choice among fixed words.
-pub trait Word: Copy + PartialEq + 'static {
-    const WORDS: &[(&str, Self)];
-
-    fn word(self) -> &'static str {
-        Self::WORDS.iter().find(|(_, value)| *value == self).expect("every value has a word").0
-    }
-}
-
-impl Word for Mode {
-    const WORDS: &[(&str, Self)] =
-        &[("ignore", Self::Ignore), ("observe", Self::Observe), ("manage", Self::Manage)];
-}
-
-impl Word for PolicyChoice {
-    const WORDS: &[(&str, Self)] = &[
-        ("auto", Self::Auto),
-        ("coverage", Self::Coverage),
-        ("mmu-overhead", Self::MmuOverhead),
-        ("sequential", Self::Sequential),
-        ("off", Self::Off),
-    ];
-}
-
-impl Word for SamplerChoice {
-    const WORDS: &[(&str, Self)] = &[
-        ("auto", Self::Auto),
-        ("bpf", Self::Bpf),
-        ("page_idle", Self::PageIdle),
-        ("residency", Self::Residency),
-    ];
-}
-
-impl Word for WalkUnit {
-    const WORDS: &[(&str, Self)] = &[("cycles", Self::Cycles), ("walks", Self::Walks)];
-}
-
-impl Word for Selection {
-    const WORDS: &[(&str, Self)] = &[("smart", Self::Smart), ("sequential", Self::Sequential)];
-}
-
-impl Word for Width {
-    const WORDS: &[(&str, Self)] = &[("thin", Self::Thin), ("wide", Self::Wide)];
-}
-
-impl Word for GroupSource {
-    const WORDS: &[(&str, Self)] =
-        &[("off", Self::Off), ("ask-host", Self::AskHost), ("measure", Self::Measure)];
-}
-
-impl Word for Qos {
-    const WORDS: &[(&str, Self)] = &[
-        ("guaranteed", Self::Guaranteed),
-        ("burstable", Self::Burstable),
-        ("besteffort", Self::BestEffort),
-    ];
-}
-
-impl Word for FaultChoice {
-    const WORDS: &[(&str, Self)] = &[
-        ("auto", Self::Auto),
-        ("4KiB", Self::Base),
-        ("2MiB", Self::Huge),
-        ("1GiB", Self::Gigantic),
-    ];
-}
-
+/// A choice among the names of an enum.
 pub(crate) struct OneOf;
 
-impl<T: Word> Syntax<T> for OneOf {
+impl<T: Named + VariantArray> Syntax<T> for OneOf {
     fn read(&self, value: &Value) -> Result<T, String> {
         let text = value.as_str().unwrap_or("").trim();
         let same_size = |word| bytes(word).is_some_and(|size| bytes(text) == Some(size));
-        let found =
-            T::WORDS.iter().find(|(word, _)| word.eq_ignore_ascii_case(text) || same_size(word));
-        found.map(|(_, choice)| *choice).ok_or_else(|| {
-            let words: Vec<String> =
-                T::WORDS.iter().map(|(word, _)| format!("\"{word}\"")).collect();
+        let is_meant = |it: &T| it.name().eq_ignore_ascii_case(text) || same_size(it.name());
+        T::VARIANTS.iter().copied().find(is_meant).ok_or_else(|| {
+            let words: Vec<_> = T::VARIANTS.iter().map(|&it| format!("{:?}", it.name())).collect();
             format!("expected one of {}", words.join(", "))
         })
     }
 
     fn show(&self, value: &T) -> Option<Value> {
-        Some(value.word().into())
+        Some(value.name().into())
     }
 }
 

@@ -140,7 +140,7 @@ fn replies() -> Vec<Reply> {
             touched: 2,
             edges: 1,
         }])),
-        Reply::Promoted(Refusal::ALL[..22].iter().map(|&refusal| result(Err(refusal))).collect()),
+        Reply::Promoted(refusals().map(|refusal| result(Err(refusal))).into()),
         Reply::Zeroes(vec![ZeroCount { region: REGION, pages: Ok(11) }]),
         Reply::Demoted(vec![result(Ok(12))]),
         Reply::Placed(vec![result(Ok(0))]),
@@ -153,6 +153,34 @@ fn replies() -> Vec<Reply> {
         Reply::ThpOverridden,
         Reply::Failed(Failure::Denied),
         Reply::Failed(Failure::Gone),
+    ]
+}
+
+fn refusals() -> [Refusal; 22] {
+    use Refusal::*;
+    [
+        AlreadyHuge,
+        NotHuge,
+        Unmapped,
+        TooSparse,
+        Shared,
+        Swapped,
+        Pinned,
+        Locked,
+        Unreadable,
+        Excluded(VmaExclusion::NoHugePage),
+        Excluded(VmaExclusion::Stack),
+        Excluded(VmaExclusion::Userfaultfd),
+        Excluded(VmaExclusion::ReadOnly),
+        ThpDisabled,
+        NoHugePageFree,
+        CgroupFull,
+        Scattered,
+        NotHeld,
+        Unmovable,
+        WrongNode,
+        Cancelled,
+        Unexplained,
     ]
 }
 

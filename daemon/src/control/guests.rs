@@ -2,7 +2,7 @@
 
 use hugepaged_api as api;
 use hugepaged_policy::GuestReport;
-use hugepaged_types::{GuestCensus, TablePlacement};
+use hugepaged_types::{GuestCensus, Named, TablePlacement};
 
 use crate::process_table::Entry;
 use crate::telemetry::accounting::local_tables;

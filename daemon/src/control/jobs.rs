@@ -83,9 +83,9 @@ impl Jobs {
             "the config says to ignore it"
         } else if let Some(reason) = self.blocked_reason(cx) {
             reason
-        } else if needs_kernel && !cx.backend.can_promote() {
+        } else if needs_kernel && !cx.backend.features.can_promote {
             "the daemon is not able to change pages; see hugepagectl status"
-        } else if kind == JobKind::SplitUnderused && !cx.backend.splitting_frees() {
+        } else if kind == JobKind::SplitUnderused && !cx.backend.features.splitting_frees {
             "this kernel splits huge pages without freeing their zero pages; that takes Linux 6.12"
         } else {
             let max = job.max_bytes.map_or(Bytes::UNLIMITED, Bytes);
@@ -111,7 +111,7 @@ impl Jobs {
     ) -> Option<CompactionRequest> {
         let dry_run = cx.dry_run || compact.dry_run == Some(true);
         let needs_shim = "this needs the patched kernel; --dry-run shows what it would do";
-        let is_able = dry_run || cx.backend.can_reserve();
+        let is_able = dry_run || cx.backend.features.can_reserve;
         if let Some(message) = self.blocked_reason(cx).or((!is_able).then_some(needs_shim)) {
             responder.fail(message);
             return None;

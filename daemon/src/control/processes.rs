@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use hugepaged_api::{self as api, Error, Subject};
-use hugepaged_config::Word;
 use hugepaged_policy::{Heat, Mode, ProcessReport, ReplicaReport, Report, State};
-use hugepaged_types::{Bytes, ProcessId, Region, ReplicaLayout, Share};
+use hugepaged_types::{Bytes, Named, ProcessId, Region, ReplicaLayout, Share};
 
 use super::call::Caller;
 use super::guests;
@@ -49,7 +48,7 @@ fn row(cx: &Context, id: ProcessId, entry: &Entry, process: &ProcessReport) -> a
         unit: entry.info().unit().map(Into::into),
         pod: entry.info().pod().map(Into::into),
         rule: entry.rule_name(&cx.config).map(Into::into),
-        mode: entry.mode().word().into(),
+        mode: entry.mode().name().into(),
         resident_bytes: process.resident().0,
         shared_bytes: process.bytes_in(State::SharedMemory).0,
         huge_bytes: process.bytes_in(State::Huge).0,
@@ -69,7 +68,7 @@ fn row(cx: &Context, id: ProcessId, entry: &Entry, process: &ProcessReport) -> a
             }
         }),
         page_tables: process.locality.map(|locality| api::PageTables {
-            numa: locality.width.word().into(),
+            numa: locality.width.name().into(),
             count: locality.tables,
             percent_local: percent_of(locality.local, locality.tables),
             percent_pooled: percent_of(locality.pooled, locality.tables),

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use hugepaged_api::{self as api, Error};
-use hugepaged_config::Word;
+use hugepaged_kernel::SamplerKind;
 use hugepaged_policy::{Blocker, GroupSource, Mode, OverheadSource, Pause, VcpuGroup};
-use hugepaged_types::{Bytes, WalkUnit};
+use hugepaged_types::{Bytes, Named, WalkUnit};
 
 use super::call::Responder;
 use crate::context::Context;
@@ -25,8 +25,10 @@ fn describe_group(group: &VcpuGroup) -> api::VcpuGroup {
 fn replication(cx: &Context) -> &'static str {
     let has_places = cx.backend.has_several_nodes() || !cx.engine.vcpu_groups().is_empty();
     match cx.config.settings.hypervisor.vcpu_groups {
-        _ if cx.backend.name() == "stock" => "unavailable: this needs the patched kernel",
-        _ if !cx.backend.can_replicate() => "unavailable: this kernel's patch cannot replicate",
+        _ if cx.backend.is_stock() => "unavailable: this needs the patched kernel",
+        _ if !cx.backend.features.can_replicate => {
+            "unavailable: this kernel's patch cannot replicate"
+        }
         _ if !cx.config.replicates_tables() => "off",
         _ if has_places => "on",
         GroupSource::Off => "not needed: the host has one node",
@@ -57,12 +59,9 @@ pub fn status(cx: &Context, telemetry: &Telemetry) -> api::Status {
             rule.huge_bytes += bytes.0;
         }
     }
-    let capabilities = cx.backend.capabilities().iter().map(|capability| {
-        let state = capability
-            .missing
-            .as_ref()
-            .map_or("available".into(), |cause| format!("unavailable: {cause}"));
-        (capability.name.to_owned(), state)
+    let capabilities = cx.backend.probes.0.iter().map(|(probe, failure)| {
+        let state = failure.as_ref().map_or("available".into(), |it| format!("unavailable: {it}"));
+        (probe.name().to_owned(), state)
     });
     let replicas = cx.processes.iter().filter_map(|(id, _)| report.replicas(id));
     let replicated: Vec<_> = replicas.filter(|replicas| replicas.layout.is_some()).collect();
@@ -70,21 +69,23 @@ pub fn status(cx: &Context, telemetry: &Telemetry) -> api::Status {
     api::Status {
         version: env!("CARGO_PKG_VERSION").into(),
         backend: cx.backend.name().into(),
-        sampler: cx.backend.sampler().into(),
+        sampler: cx.backend.sampler().name().into(),
         capabilities: capabilities.collect(),
         host_thp: cx.host_thp.map_or("unreadable", |mode| mode.name()).into(),
-        configured_policy: promotion.policy.word().into(),
+        configured_policy: promotion.policy.name().into(),
         policy: report.policy().into(),
         overhead_source: match cx.backend.walk_unit() {
             Some(WalkUnit::Cycles) => OverheadSource::MeasuredCycles.name(),
             Some(WalkUnit::Walks) => OverheadSource::CountedWalks.name(),
-            None if cx.backend.sampler() == "residency" => "unavailable",
+            None if cx.backend.sampler() == SamplerKind::Residency => "unavailable",
             None => OverheadSource::Estimated.name(),
         }
         .into(),
         page_tables: match cx.config.settings.page_tables.migrate {
             _ if !cx.backend.has_several_nodes() => "not needed: the host has one node",
-            _ if !cx.backend.can_migrate_tables() => "unavailable: this needs the patched kernel",
+            _ if !cx.backend.features.can_migrate_tables => {
+                "unavailable: this needs the patched kernel"
+            }
             true => "migrating",
             false => "off",
         }
@@ -142,7 +143,7 @@ pub fn physical_memory(cx: &Context, responder: Responder) {
     tokio::task::spawn_blocking(move || {
         let reply = backend.gigabytes().map(|all| api::PhysicalMemory {
             gigabytes: (0..).zip(all).filter_map(row).collect(),
-            estimated: backend.name() == "stock",
+            estimated: backend.is_stock(),
         });
         responder.respond(reply.map_err(|error| Error::Failed { message: error.to_string() }));
     });

@@ -122,7 +122,6 @@ impl Daemon {
             cx: Context {
                 engine: Engine::new(Default::default()),
                 backend: parts.backend,
-                probed_with: parts.config.mechanisms.clone(),
                 config: Arc::default(),
                 processes: parts.processes,
                 host_thp: ThpMode::read(Path::new("/")).ok(),
@@ -262,24 +261,10 @@ impl Daemon {
     }
 
     fn update_host(&mut self, is_reclaiming_to_swap: bool) {
-        let backend = &self.cx.backend;
-        let clearing_is_harmful = is_reclaiming_to_swap && backend.clearing_deactivates();
-        self.step(Event::Host(Host {
-            can_promote: backend.can_promote(),
-            splitting_frees: backend.splitting_frees(),
-            can_override_thp: backend.can_override_thp(),
-            can_reserve: backend.can_reserve(),
-            can_move: backend.can_move(),
-            can_migrate_tables: backend.can_migrate_tables() && backend.has_several_nodes(),
-            has_gigantic_pages: backend.has_gigantic_pages(),
-            thp_never: self.cx.host_thp == Some(ThpMode::Never),
-            clearing_is_harmful,
-            clearing_deactivates: backend.clearing_deactivates(),
-            has_guest_calls: backend.has_guest_calls(),
-            can_pool_tables: backend.can_pool_tables(),
-            can_zero_free_pages: backend.can_zero_free_pages(),
-            can_replicate: backend.can_replicate(),
-        }));
+        let features = self.cx.backend.features;
+        let clearing_is_harmful = is_reclaiming_to_swap && features.clearing_deactivates;
+        let thp_never = self.cx.host_thp == Some(ThpMode::Never);
+        self.step(Event::Host(Host { thp_never, clearing_is_harmful, ..features }));
         health_checks::host(&mut self.telemetry.health, &self.cx, clearing_is_harmful);
     }
 

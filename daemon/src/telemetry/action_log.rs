@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use hugepaged_api::{self as api, LogFilter};
 use hugepaged_config::is_unit_or_pod;
 use hugepaged_policy::{Action, Cause, Notice, ReplicaChange};
-use hugepaged_types::{Bytes, FaultSize, ProcessId, Refusal, Region, Span, TablePlacement};
+use hugepaged_types::{Bytes, FaultSize, Named, ProcessId, Refusal, Region, Span, TablePlacement};
 
 use crate::process_table::Entry;
 

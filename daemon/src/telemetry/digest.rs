@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use hugepaged_api::Text;
 use hugepaged_policy::Action;
-use hugepaged_types::Bytes;
+use hugepaged_types::{Bytes, Named};
 
 use super::action_log::{ActionRecord, DONE};
 

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use hugepaged_kernel::host::ThpMode;
-use hugepaged_policy::{FaultChoice, GroupSource, Mode};
-use hugepaged_types::{Failure, FrameReply};
+use hugepaged_kernel::{Probe, SamplerKind};
+use hugepaged_policy::{FaultChoice, GroupSource, Hypervisor, Mode};
+use hugepaged_types::{Failure, FrameReply, Named};
 
 use crate::context::Context;
 use crate::health::{Health, HealthCondition};
@@ -40,7 +41,7 @@ pub fn processes(health: &mut Health, cx: &Context) {
     let mut managed = cx.processes.in_mode(Mode::Manage);
     let unreachable = managed.find_map(|(_, entry)| match entry.failure.as_ref()? {
         // The lack of root has been reported already.
-        Failure::Denied if !cx.backend.can_promote() && !cx.dry_run => None,
+        Failure::Denied if !cx.backend.features.can_promote && !cx.dry_run => None,
         Failure::Denied => {
             Some("access is denied; this needs root (CAP_SYS_PTRACE and CAP_SYS_NICE)")
         }
@@ -60,34 +61,36 @@ pub fn processes(health: &mut Health, cx: &Context) {
 
 /// Warns of what the backend lacks. This runs once, at startup.
 pub fn capabilities(health: &mut Health, cx: &Context, is_service: bool) {
-    let missing = |names: &[&str]| {
-        let capabilities = cx.backend.capabilities().iter().filter(|c| names.contains(&c.name));
-        let causes: Vec<_> = capabilities
-            .filter_map(|c| Some(format!("{}: {}", c.name, c.missing.as_ref()?)))
-            .collect();
-        (!causes.is_empty()).then(|| causes.join("; "))
-    };
-    let cannot_promote = if cx.dry_run { None } else { missing(&["promote"]) };
+    let missing =
+        |probe: Probe| Some(format!("{}: {}", probe.name(), cx.backend.probes.failure(probe)?));
+    let cannot_promote = if cx.dry_run { None } else { missing(Probe::Promote) };
     // Lesser gaps do not matter to a daemon that cannot promote.
-    let lesser = |names: &[&str]| if cannot_promote.is_none() { missing(names) } else { None };
+    let lesser = |probe| if cannot_promote.is_none() { missing(probe) } else { None };
     let (overhead, sampler) = match cx.backend.sampler() {
-        "residency" => ("is unknown", "residency alone, so hot and cold memory look alike"),
-        other => ("is estimated", other),
+        SamplerKind::Residency => {
+            ("is unknown", "residency alone, so hot and cold memory look alike")
+        }
+        other => ("is estimated", other.name()),
     };
-    let message = lesser(&["pmu"]).map(|cause| format!("{cause}; MMU overhead {overhead}"));
-    health.set(HealthCondition::NoPmu, message);
-    let message = missing(&["free zero pages"])
-        .map(|cause| format!("cannot {cause}; bloat is not recovered"));
-    health.set(HealthCondition::CannotFree, message);
-    let message =
-        lesser(&["shim"]).map(|cause| format!("{cause}; the patched kernel's features are off"));
-    health.set(HealthCondition::ShimUnusable, message);
-    let message = lesser(&["bpf", "page_idle"])
-        .map(|causes| format!("{causes}; sampling falls back to {sampler}"));
-    health.set(HealthCondition::SamplerFallback, message);
-    let message =
-        cannot_promote.map(|cause| format!("cannot {cause}; processes are only observed"));
-    health.set(HealthCondition::CannotPromote, message);
+    let mut warn = |condition, cause: Option<String>, effect: &str| {
+        health.set(condition, cause.map(|cause| format!("{cause}; {effect}")));
+    };
+    let cannot = |cause: Option<String>| cause.map(|cause| format!("cannot {cause}"));
+    let samplers = [Probe::Bpf, Probe::PageIdle].into_iter().filter_map(lesser);
+    let samplers = samplers.reduce(|first, second| format!("{first}; {second}"));
+    warn(HealthCondition::NoPmu, lesser(Probe::Pmu), &format!("MMU overhead {overhead}"));
+    warn(
+        HealthCondition::CannotFree,
+        cannot(missing(Probe::FreeZeroPages)),
+        "bloat is not recovered",
+    );
+    warn(
+        HealthCondition::ShimUnusable,
+        lesser(Probe::Shim),
+        "the patched kernel's features are off",
+    );
+    warn(HealthCondition::SamplerFallback, samplers, &format!("sampling falls back to {sampler}"));
+    warn(HealthCondition::CannotPromote, cannot(cannot_promote), "processes are only observed");
     if !is_service && !Path::new("/proc/thread-self/children").exists() {
         let message = "the kernel lacks CONFIG_PROC_CHILDREN, so descendants are not managed";
         health.set(HealthCondition::NoChildrenLists, Some(message.into()));
@@ -97,55 +100,41 @@ pub fn capabilities(health: &mut Health, cx: &Context, is_service: bool) {
 /// Warns of config keys that have no effect on this kernel, or none until a restart.
 pub fn config(health: &mut Health, cx: &Context) {
     let Context { config, backend, .. } = cx;
-    let settings = &config.settings;
+    let (settings, kernel) = (&config.settings, backend.features);
     let mut keys = config.keys_without_effect();
-    let needs = [
-        (
-            settings.promotion.fault != FaultChoice::Auto && !backend.can_override_thp(),
-            "promotion.fault without the patched kernel",
-        ),
-        (
-            settings.gigantic.enabled && !backend.has_gigantic_pages(),
-            "gigantic.enabled without the patched kernel and a CPU with 1 GiB pages",
-        ),
-        (
-            settings.coalesce.enabled && !backend.can_move(),
-            "coalesce.enabled without the patched kernel",
-        ),
-        (
-            config.replicates_tables() && !backend.can_replicate(),
-            if backend.has_guest_calls() {
-                "page_tables.replicate outside virtual machines, with this kernel's older patch"
-            } else {
-                "page_tables.replicate without the patched kernel"
-            },
-        ),
-        (
-            config.pools_tables() && !backend.can_pool_tables(),
-            "page_tables.pool without the patched kernel",
-        ),
-        (
-            settings.guests.trade && !backend.has_guest_calls(),
-            "guests.trade without the patched kernel",
-        ),
-        (
-            settings.hypervisor.trade && !backend.has_guest_calls(),
-            "hypervisor.trade without the patched kernel",
-        ),
-        (
-            settings.hypervisor.zero_free && !backend.can_zero_free_pages(),
-            "hypervisor.zero_free without the patched kernel, or with free pages poisoned",
-        ),
-        (
-            settings.hypervisor.vcpu_groups != GroupSource::Off && backend.has_several_nodes(),
-            "hypervisor.vcpu_groups in a guest that is shown several nodes",
-        ),
-    ];
-    keys.extend(needs.into_iter().filter_map(|(is_unmet, key)| is_unmet.then_some(key)));
+    let mut needs =
+        |is_set: bool, is_met: bool, key| keys.extend((is_set && !is_met).then_some(key));
+    let sets_faults = settings.promotion.fault != FaultChoice::Auto;
+    needs(sets_faults, kernel.can_override_thp, "promotion.fault without the patched kernel");
+    let key = "gigantic.enabled without the patched kernel and a CPU with 1 GiB pages";
+    needs(settings.gigantic.enabled, kernel.has_gigantic_pages, key);
+    needs(
+        settings.coalesce.enabled,
+        kernel.can_move,
+        "coalesce.enabled without the patched kernel",
+    );
+    let key = if backend.is_stock() {
+        "page_tables.replicate without the patched kernel"
+    } else {
+        "page_tables.replicate outside virtual machines, without CONFIG_SPLIT_PMD_PTLOCKS"
+    };
+    needs(config.replicates_tables(), kernel.can_replicate, key);
+    needs(
+        config.pools_tables(),
+        kernel.can_pool_tables,
+        "page_tables.pool without the patched kernel",
+    );
+    needs(settings.guests.trade, kernel.has_guest_calls, "guests.trade without the patched kernel");
+    let Hypervisor { trade, zero_free, vcpu_groups } = settings.hypervisor;
+    needs(trade, kernel.has_guest_calls, "hypervisor.trade without the patched kernel");
+    let key = "hypervisor.zero_free without the patched kernel, or with free pages poisoned";
+    needs(zero_free, kernel.can_zero_free_pages, key);
+    let key = "hypervisor.vcpu_groups in a guest that is shown several nodes";
+    needs(vcpu_groups != GroupSource::Off, !backend.has_several_nodes(), key);
     let message = format!("these config keys have no effect: {}", keys.join(", "));
     health.set(HealthCondition::KeysWithoutEffect, (!keys.is_empty()).then_some(message));
     let message =
         "the sampler or the PMU events have changed, which takes effect at the next start";
-    let has_changed = config.mechanisms != cx.probed_with;
+    let has_changed = config.mechanisms != backend.options;
     health.set(HealthCondition::RestartNeeded, has_changed.then(|| message.into()));
 }

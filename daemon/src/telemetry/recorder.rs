@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use hugepaged_policy::{Command, Event, Time};
 use hugepaged_recording::{Encoder, Ending, Entry, Header};
-use hugepaged_types::{ProcessId, RegionSample, Reply};
+use hugepaged_types::{Named, ProcessId, RegionSample, Reply};
 use tokio::sync::oneshot::{self, Receiver};
 
 use super::action_log::unix_time;
@@ -91,7 +91,7 @@ impl Recorders {
             release: env!("CARGO_PKG_VERSION").into(),
             started_at: unix_time().as_secs(),
             backend: cx.backend.name().into(),
-            sampler: cx.backend.sampler().into(),
+            sampler: cx.backend.sampler().name().into(),
             dry_run: cx.dry_run,
             is_from_start: recorder.is_from_start,
         })];

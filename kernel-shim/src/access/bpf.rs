@@ -7,7 +7,7 @@ use hugepaged_types::{Access, Bytes, PAGES_PER_REGION, Region, RegionSample, Spa
 
 use super::bpf_reader::{Reader, RegionReport};
 use super::residency;
-use super::sampler::{Detail, Query, Sampler, Scan};
+use super::sampler::{Detail, Query, Sampler, SamplerKind, Scan};
 use crate::mappings::smaps;
 use crate::mappings::vma::{Vma, VmaMap, VmaRange, Vmas};
 use crate::process::kpageflags::KPageFlags;
@@ -110,8 +110,8 @@ fn cold_keeps_whole_folios(ourselves: &Process, flags: &KPageFlags) -> Result<bo
 }
 
 impl Sampler for BpfSampler {
-    fn name(&self) -> &'static str {
-        "bpf"
+    fn kind(&self) -> SamplerKind {
+        SamplerKind::Bpf
     }
 
     fn vmas(&self, process: &Process) -> Result<Vmas> {
@@ -172,9 +172,5 @@ impl Sampler for BpfSampler {
     fn clear_accessed(&self, process: &Process, region: Region) -> Result<bool> {
         thread::sleep(MMAP_LOCK_PAUSE);
         mark_cold(process, region)
-    }
-
-    fn clearing_deactivates(&self) -> bool {
-        true
     }
 }

@@ -5,7 +5,7 @@ use hugepaged_types::{Access, Region, RegionSample};
 use super::bpf_reader::Reader;
 use super::page_idle::PageIdle;
 use super::residency;
-use super::sampler::{Detail, Query, Sampler, Scan};
+use super::sampler::{Detail, Query, Sampler, SamplerKind, Scan};
 use crate::mappings::vma::{VmaMap, VmaRange, Vmas};
 use crate::process::kpageflags::KPageFlags;
 use crate::process::pagemap::{Entries, NextOccupied};
@@ -75,8 +75,8 @@ impl PagemapSampler {
 }
 
 impl Sampler for PagemapSampler {
-    fn name(&self) -> &'static str {
-        if self.page_idle.is_some() { "page_idle" } else { "residency" }
+    fn kind(&self) -> SamplerKind {
+        if self.page_idle.is_some() { SamplerKind::PageIdle } else { SamplerKind::Residency }
     }
 
     fn vmas(&self, process: &Process) -> Result<Vmas> {

@@ -5,8 +5,19 @@ use hugepaged_types::{REGIONS_PER_GIGABYTE, Region, RegionSample, Span};
 use crate::mappings::vma::{VmaMap, VmaRange, Vmas};
 use crate::{Process, Result};
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum SamplerKind {
+    Shim,
+    /// Its clearing of accessed bits makes pages look unused to reclaim.
+    Bpf,
+    PageIdle,
+    /// It sees no accesses, so hot and cold memory look alike.
+    Residency,
+}
+
 pub(crate) trait Sampler: Send + Sync {
-    fn name(&self) -> &'static str;
+    fn kind(&self) -> SamplerKind;
 
     fn vmas(&self, process: &Process) -> Result<Vmas>;
 
@@ -21,11 +32,6 @@ pub(crate) trait Sampler: Send + Sync {
     /// Whether clearing this region would split a large folio.
     fn clearing_would_split(&self, _process: &Process, _region: Region) -> Result<bool> {
         Ok(false)
-    }
-
-    /// Whether clearing makes pages look unused to reclaim.
-    fn clearing_deactivates(&self) -> bool {
-        false
     }
 }
 

@@ -3,7 +3,7 @@
 use hugepaged_mmshim::abi;
 use hugepaged_types::{Access, Bytes, Node, Region, RegionSample, Span, VirtAddr, VmaExclusion};
 
-use super::sampler::{Detail, Query, Sampler, Scan};
+use super::sampler::{Detail, Query, Sampler, SamplerKind, Scan};
 use crate::mappings::smaps;
 use crate::mappings::vma::{VmaMap, VmaRange, Vmas};
 use crate::{Process, Result, Shim};
@@ -12,8 +12,8 @@ use crate::{Process, Result, Shim};
 const CALL_LIMIT: usize = 4096;
 
 impl Sampler for Shim {
-    fn name(&self) -> &'static str {
-        "shim"
+    fn kind(&self) -> SamplerKind {
+        SamplerKind::Shim
     }
 
     fn vmas(&self, process: &Process) -> Result<Vmas> {

@@ -2,14 +2,16 @@
 
 use std::path::Path;
 
-use hugepaged_types::Bytes;
+use hugepaged_types::{Bytes, Named};
+use strum::{IntoStaticStr, VariantArray};
 
 use crate::parse::read_text;
 use crate::{Error, Result};
 
 const FOLDER: &str = "sys/kernel/mm/transparent_hugepage";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub enum ThpMode {
     Always,
     Madvise,
@@ -21,22 +23,16 @@ impl ThpMode {
     pub fn read(root: &Path) -> Result<Self> {
         let selected = |path: &Path| {
             let text = read_text(path)?;
-            [Self::Always, Self::Madvise, Self::Never]
-                .into_iter()
-                .find(|mode| text.contains(&format!("[{}]", mode.name())))
+            let is_selected = |mode: &Self| text.contains(&format!("[{}]", mode.name()));
+            Self::VARIANTS
+                .iter()
+                .copied()
+                .find(is_selected)
                 .ok_or_else(|| Error::format(path, "mode"))
         };
         let folder = root.join(FOLDER);
         selected(&folder.join("hugepages-2048kB/enabled"))
             .or_else(|_| selected(&folder.join("enabled")))
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Always => "always",
-            Self::Madvise => "madvise",
-            Self::Never => "never",
-        }
     }
 }
 

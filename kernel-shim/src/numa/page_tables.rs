@@ -6,8 +6,8 @@ use hugepaged_types::{
     Level, Node, Region, Table, TableCensus, TableCursor, TableMove, TablesMoved, VirtAddr,
 };
 
-use crate::shim::{outcome_of, process_error};
-use crate::{Context, Result, Shim};
+use crate::shim::outcome_of;
+use crate::{Context, Result};
 
 const LEVELS: [(u8, Level); 4] = [
     (abi::LEVEL_DEPOSIT, Level::Deposit),
@@ -31,26 +31,17 @@ fn table_of((table, children): (&abi::Table, &[u16])) -> Option<Table> {
     })
 }
 
-pub(crate) fn count(cx: &Context<'_>, shim: &Shim, from: TableCursor) -> Result<TableCensus> {
-    let device = shim.device()?;
-    let end = Region::END.start().0;
-    let census = device
-        .census(cx.process.pidfd(), from.0..end, cx.topology.node_limit(), usize::MAX)
-        .map_err(process_error("MMSHIM_IOC_CENSUS"))?;
+pub(crate) fn count(cx: &Context<'_>, from: TableCursor) -> Result<TableCensus> {
+    let (end, nodes) = (Region::END.start().0, cx.topology.node_limit());
+    let census =
+        cx.ioctl("MMSHIM_IOC_CENSUS", |it, fd| it.census(fd, from.0..end, nodes, usize::MAX))?;
     Ok(TableCensus {
         tables: census.tables().filter_map(table_of).collect(),
         next: (census.next != end).then_some(TableCursor(census.next)),
     })
 }
 
-pub(crate) fn migrate(
-    cx: &Context<'_>,
-    shim: &Shim,
-    moves: &[TableMove],
-    to_pool: bool,
-) -> Result<TablesMoved> {
-    cx.process.ensure_alive()?;
-    let device = shim.device()?;
+pub(crate) fn migrate(cx: &Context<'_>, moves: &[TableMove], to_pool: bool) -> Result<TablesMoved> {
     let item = |table: &TableMove| abi::Migration {
         addr: table.address.0,
         level: LEVELS[table.level as usize].0,
@@ -59,8 +50,7 @@ pub(crate) fn migrate(
     };
     let mut items: Vec<_> = moves.iter().map(item).collect();
     let migrate = if to_pool { Device::pool_tables } else { Device::migrate_tables };
-    migrate(device, cx.process.pidfd(), &mut items)
-        .map_err(process_error("MMSHIM_IOC_MIGRATE_TABLES"))?;
+    cx.ioctl("MMSHIM_IOC_MIGRATE_TABLES", |device, fd| migrate(device, fd, &mut items))?;
     let tried = items.iter().filter(|item| Status::from(item.status) != Status::AlreadyThere);
     Ok(TablesMoved {
         tables: items.iter().map(|item| u64::from(item.moved)).sum(),

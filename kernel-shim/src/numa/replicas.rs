@@ -1,9 +1,10 @@
 //! Replicas of a process's page tables, and the pool's blocks for them.
 
+use std::os::fd::BorrowedFd;
 use std::thread;
 
-use hugepaged_mmshim::Replicas;
 use hugepaged_mmshim::abi::{self, Status};
+use hugepaged_mmshim::{Device, Replicas};
 use hugepaged_types::{
     Block, Cpu, Frame, Group, GroupBlock, GroupResize, Replica, ReplicaCensus, ReplicaLayout,
     ReplicaRefusal, ReplicaRequest, VirtAddr,
@@ -11,7 +12,6 @@ use hugepaged_types::{
 
 use crate::host::Topology;
 use crate::host::affinity::AffineThread;
-use crate::shim::process_error;
 use crate::{Context, Error, Result, Shim};
 
 /// The node of each replica, and the replica of each CPU.
@@ -54,15 +54,8 @@ fn progress_of(Replicas { status, items, next }: Replicas) -> ReplicaCensus {
     ReplicaCensus { refusal, next: (next != VirtAddr(0)).then_some(next), ..census_of(items) }
 }
 
-pub(crate) fn execute(
-    cx: &Context<'_>,
-    shim: &Shim,
-    request: &ReplicaRequest,
-) -> Result<ReplicaCensus> {
-    cx.process.ensure_alive()?;
-    let device = shim.device()?;
-    let pidfd = cx.process.pidfd();
-    let result = match *request {
+pub(crate) fn execute(cx: &Context<'_>, request: &ReplicaRequest) -> Result<ReplicaCensus> {
+    let run = |device: &Device, pidfd: BorrowedFd<'_>| match *request {
         ReplicaRequest::Query => device.replicas(pidfd).map(census_of),
         ReplicaRequest::Start { ref layout, max_tables } => {
             let (nodes, groups_by_cpu) = encode(layout, cx.topology);
@@ -73,12 +66,12 @@ pub(crate) fn execute(
         }
         ReplicaRequest::Stop => device.stop_replicas(pidfd).map(|()| ReplicaCensus::default()),
     };
-    let mut census = match result {
+    let mut census = cx.ioctl("MMSHIM_IOC_REPLICATE", |device, fd| match run(device, fd) {
         Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
-            ReplicaCensus { refusal: Some(ReplicaRefusal::Busy), ..Default::default() }
+            Ok(ReplicaCensus { refusal: Some(ReplicaRefusal::Busy), ..Default::default() })
         }
-        result => result.map_err(process_error("MMSHIM_IOC_REPLICATE"))?,
-    };
+        result => result,
+    })?;
     // On a host with several nodes, scans tell where the threads run.
     if matches!(request, ReplicaRequest::Query | ReplicaRequest::Start { .. })
         && !cx.topology.has_several_nodes()

@@ -1,14 +1,13 @@
 //! The frames that a process's pages lie in, and so how contiguous its memory is.
 
-use hugepaged_mmshim::{Device, abi};
+use hugepaged_mmshim::abi;
 use hugepaged_types::{
     Block, Frame, LayoutSlice, Node, PAGES_PER_REGION, Region, RegionLayout, RegionSample, Run,
     RunLengths, Span, VirtAddr, VmaExclusion,
 };
 
 use crate::process::pagemap::Entry;
-use crate::shim::process_error;
-use crate::{Context, Process, Result, Shim};
+use crate::{Context, Process, Result};
 
 /// Resident pages that are contiguous both virtually and physically.
 #[derive(Clone, Copy, Debug)]
@@ -19,20 +18,15 @@ struct Extent {
 }
 
 /// The frames of about `limit` occupied regions. `None` if PFNs are hidden from us.
-pub(crate) fn locate(
-    cx: &Context<'_>,
-    shim: &Shim,
-    from: Region,
-    limit: usize,
-) -> Result<Option<LayoutSlice>> {
+pub(crate) fn locate(cx: &Context<'_>, from: Region, limit: usize) -> Result<Option<LayoutSlice>> {
     let (scan, map) = cx.scanner.slice(cx.process, from, limit)?;
-    let device = shim.device().ok();
     let mut runs = RunLengths::default();
     let mut regions = Vec::new();
     for sample in &scan.samples {
-        let extents = match device {
-            Some(device) => Some(shim_extents(device, cx.process, sample)?),
-            None => pagemap_extents(cx.process, sample)?,
+        let extents = if cx.shim.is_present() {
+            Some(shim_extents(cx, sample)?)
+        } else {
+            pagemap_extents(cx.process, sample)?
         };
         let Some(extents) = extents else { return Ok(None) };
         extents.iter().for_each(|extent| runs.push(extent.run));
@@ -45,14 +39,13 @@ pub(crate) fn locate(
     Ok(Some(LayoutSlice { next: scan.resume.unwrap_or(Region::END), runs, regions }))
 }
 
-fn shim_extents(device: &Device, process: &Process, sample: &RegionSample) -> Result<Vec<Extent>> {
+fn shim_extents(cx: &Context<'_>, sample: &RegionSample) -> Result<Vec<Extent>> {
     let mut cursor = sample.region.start();
     let end = sample.region.next().start();
     let limit = if sample.huge { 1 } else { PAGES_PER_REGION.into() };
     let mut extents = Vec::new();
     while cursor < end {
-        let found = device.runs(process.pidfd(), cursor..end, limit);
-        let (runs, next) = found.map_err(process_error("MMSHIM_IOC_RUNS"))?;
+        let (runs, next) = cx.ioctl("MMSHIM_IOC_RUNS", |it, fd| it.runs(fd, cursor..end, limit))?;
         extents.extend(runs.iter().map(|run| Extent {
             run: Run {
                 page: VirtAddr(run.addr).page_number(),

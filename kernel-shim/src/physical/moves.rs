@@ -5,19 +5,13 @@ use std::time::{Duration, Instant};
 use hugepaged_mmshim::abi;
 use hugepaged_types::{MoveRequest, MoveResult, PAGES_PER_REGION};
 
-use crate::shim::process_error;
-use crate::{Context, Result, Shim};
+use crate::{Context, Result};
 
 /// A batch of moves ends early after this long, so that the process's other requests get a turn.
 const BATCH_TIME: Duration = Duration::from_millis(100);
 
-pub(crate) fn move_pages(
-    cx: &Context<'_>,
-    shim: &Shim,
-    request: &MoveRequest,
-) -> Result<Vec<MoveResult>> {
+pub(crate) fn move_pages(cx: &Context<'_>, request: &MoveRequest) -> Result<Vec<MoveResult>> {
     let started = Instant::now();
-    let device = shim.device()?;
     let own = if request.displaces_own { abi::MOVE_EXCHANGE_OWN } else { 0 };
     let flags = abi::MOVE_EXCHANGE | abi::MOVE_EVICT | own;
     let mut results = Vec::new();
@@ -25,15 +19,13 @@ pub(crate) fn move_pages(
         if cx.cancel.is_cancelled() || started.elapsed() >= BATCH_TIME {
             break;
         }
-        cx.process.ensure_alive()?;
         let mut items = [abi::Move {
             addr: region.start().0,
             frame: block.start().0,
             nr_pages: PAGES_PER_REGION,
             ..Default::default()
         }];
-        let moved = device.move_pages(cx.process.pidfd(), &mut items, flags);
-        moved.map_err(process_error("MMSHIM_IOC_MOVE"))?;
+        cx.ioctl("MMSHIM_IOC_MOVE", |device, fd| device.move_pages(fd, &mut items, flags))?;
         let [item] = items;
         results.push(MoveResult {
             region,

@@ -5,20 +5,16 @@ use std::time::Instant;
 use hugepaged_mmshim::abi;
 use hugepaged_types::{ActionResult, Placement, Refusal, Region};
 
-use crate::shim::{item_at, outcome_of, process_error};
-use crate::{Context, Outcome, Process, Result, Shim};
+use crate::shim::{item_at, outcome_of};
+use crate::{Context, Outcome, Process, Result};
 
-pub(crate) fn place(
-    cx: &Context<'_>,
-    shim: &Shim,
-    placements: &[Placement],
-) -> Result<Vec<ActionResult>> {
+pub(crate) fn place(cx: &Context<'_>, placements: &[Placement]) -> Result<Vec<ActionResult>> {
     let place_one = |placement: Placement| {
         if !may_move(cx, placement.region)? {
             return Ok(Err(Refusal::NotHuge));
         }
         let item = item_at(placement.region);
-        let item = shim.place(cx.process, item, placement.block, abi::PROMOTE_NO_RECLAIM)?;
+        let item = cx.shim.place(cx.process, item, placement.block, abi::PROMOTE_NO_RECLAIM)?;
         verify(cx.process, placement, outcome_of(item.status).map(|()| 0))
     };
     cx.run_batch(placements, |placement| placement.region, place_one)
@@ -26,11 +22,7 @@ pub(crate) fn place(
 
 /// As [`place`], in a guest whose host exchanges the blocks' backing instead of a copy.
 /// Each outcome is the pages that the host moved.
-pub(crate) fn trade(
-    cx: &Context<'_>,
-    shim: &Shim,
-    placements: &[Placement],
-) -> Result<Vec<ActionResult>> {
+pub(crate) fn trade(cx: &Context<'_>, placements: &[Placement]) -> Result<Vec<ActionResult>> {
     let started = Instant::now();
     let mut movable = Vec::new();
     let mut items = Vec::new();
@@ -41,11 +33,9 @@ pub(crate) fn trade(
             items.push(abi::Placement { item: item_at(region), frame: block.start().0 });
         }
     }
-    let device = shim.device()?;
     let flags = abi::PROMOTE_NO_RECLAIM | abi::PLACE_TRADE;
     for batch in items.chunks_mut(abi::MAX_TRADES as usize) {
-        let placed = device.place(cx.process.pidfd(), batch, flags);
-        placed.map_err(process_error("MMSHIM_IOC_PLACE"))?;
+        cx.ioctl("MMSHIM_IOC_PLACE", |device, fd| device.place(fd, batch, flags))?;
     }
     let took = started.elapsed() / placements.len().max(1).try_into().unwrap_or(u32::MAX);
     let result = |&placement: &Placement| {
@@ -69,21 +59,13 @@ fn may_move(cx: &Context<'_>, region: Region) -> Result<bool> {
 }
 
 /// Maps the gigabyte at `head` with one PUD leaf if `gigantic`, or else with 512 PMDs.
-pub(crate) fn set_gigantic(
-    cx: &Context<'_>,
-    shim: &Shim,
-    head: Region,
-    gigantic: bool,
-) -> Result<ActionResult> {
+pub(crate) fn set_gigantic(cx: &Context<'_>, head: Region, gigantic: bool) -> Result<ActionResult> {
     let started = Instant::now();
-    let device = shim.device()?;
-    cx.process.ensure_alive()?;
     let mut items = [item_at(head)];
-    let pidfd = cx.process.pidfd();
     if gigantic {
-        device.attach(pidfd, &mut items).map_err(process_error("MMSHIM_IOC_ATTACH"))?;
+        cx.ioctl("MMSHIM_IOC_ATTACH", |device, fd| device.attach(fd, &mut items))?;
     } else {
-        device.detach(pidfd, &mut items).map_err(process_error("MMSHIM_IOC_DETACH"))?;
+        cx.ioctl("MMSHIM_IOC_DETACH", |device, fd| device.detach(fd, &mut items))?;
     }
     let is_gigantic = cx.sample(head)?.is_some_and(|it| it.gigantic);
     let outcome = if is_gigantic == gigantic {

@@ -12,18 +12,12 @@ use super::interleave::{self, NodeDeficits, PagesByNode};
 use super::mechanism::ThpMechanism;
 use crate::{Context, Error, Outcome, Result, host};
 
-#[derive(Default)]
-pub(crate) struct Thp {
-    pub mechanism: Option<Box<dyn ThpMechanism>>,
-    /// Whether splitting a huge page frees its zero-filled base pages.
-    pub splitting_frees: bool,
-}
+pub(crate) struct Thp(pub Option<Box<dyn ThpMechanism>>);
 
 impl Thp {
     fn mechanism(&self) -> Result<&dyn ThpMechanism> {
-        self.mechanism
-            .as_deref()
-            .ok_or_else(|| Error::Unsupported("this kernel does not let us change pages".into()))
+        let missing = || Error::Unsupported("this kernel does not let us change pages".into());
+        self.0.as_deref().ok_or_else(missing)
     }
 
     pub fn promote(

@@ -4,7 +4,7 @@ use hugepaged_mmshim::abi;
 use hugepaged_types::{Destination, PromotionRequest, Refusal, Region, Span};
 
 use super::mechanism::{ReportedPages, ThpMechanism};
-use crate::shim::{item_at, outcome_of, process_error};
+use crate::shim::{item_at, outcome_of};
 use crate::{Outcome, Process, Result, Shim};
 
 fn pages_of(item: abi::Item) -> ReportedPages {
@@ -29,8 +29,7 @@ impl ThpMechanism for Shim {
             }
         }
         let mut items = [item];
-        let promoted = self.device()?.promote(process.pidfd(), &mut items, flags);
-        promoted.map_err(process_error("MMSHIM_IOC_PROMOTE"))?;
+        self.call("MMSHIM_IOC_PROMOTE", process, |it, fd| it.promote(fd, &mut items, flags))?;
         Ok(pages_of(items[0]))
     }
 
@@ -40,8 +39,7 @@ impl ThpMechanism for Shim {
 
     fn split(&self, process: &Process, region: Region) -> Result<ReportedPages> {
         let mut items = [item_at(region)];
-        let demoted = self.device()?.demote(process.pidfd(), &mut items);
-        demoted.map_err(process_error("MMSHIM_IOC_DEMOTE"))?;
+        self.call("MMSHIM_IOC_DEMOTE", process, |device, fd| device.demote(fd, &mut items))?;
         Ok(pages_of(items[0]))
     }
 

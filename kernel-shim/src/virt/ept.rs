@@ -3,21 +3,14 @@
 use hugepaged_mmshim::abi;
 use hugepaged_types::{GuestCensus, GuestRequest, Node, NodeShare, TablePlacement, Trades};
 
-use crate::shim::process_error;
-use crate::{Context, Result, Shim};
+use crate::{Context, Result};
 
 fn share_of((node, share): (Node, abi::Share)) -> NodeShare {
     NodeShare { node, tables: share.tables, roots: share.roots, vcpus: share.vcpus }
 }
 
 /// `None` if the process has no virtual machine.
-pub(crate) fn execute(
-    cx: &Context<'_>,
-    shim: &Shim,
-    request: GuestRequest,
-) -> Result<Option<GuestCensus>> {
-    cx.process.ensure_alive()?;
-    let device = shim.device()?;
+pub(crate) fn execute(cx: &Context<'_>, request: GuestRequest) -> Result<Option<GuestCensus>> {
     let placement = request.placement.map(|placement| match placement {
         TablePlacement::Anywhere => abi::GUEST_ANYWHERE,
         TablePlacement::On(node) => node.0.into(),
@@ -25,10 +18,12 @@ pub(crate) fn execute(
     });
     let max = i32::MAX.cast_unsigned();
     let credit = request.credit.map(|it| it.whole_regions().try_into().unwrap_or(max).min(max));
-    let (guest, shares) = match device.guest(cx.process.pidfd(), placement, credit) {
-        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => return Ok(None),
-        result => result.map_err(process_error("MMSHIM_IOC_GUEST"))?,
-    };
+    let reply =
+        cx.ioctl("MMSHIM_IOC_GUEST", |device, fd| match device.guest(fd, placement, credit) {
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
+            result => result.map(Some),
+        });
+    let Some((guest, shares)) = reply? else { return Ok(None) };
     let shares = (0..).map(Node).zip(shares).filter(|(_, it)| *it != abi::Share::default());
     Ok(Some(GuestCensus {
         placement: match guest.placement {

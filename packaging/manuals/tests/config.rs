@@ -51,5 +51,5 @@ fn its_examples_are_valid() {
     std::fs::write(&file, uncommented(true)).unwrap();
     let config = Source::file(file.path()).load().unwrap();
     assert_eq!(config.rules[0].name, "search");
-    assert!(config.mechanisms.walk_events().is_some());
+    assert!(config.mechanisms.events().is_some());
 }

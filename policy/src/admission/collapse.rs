@@ -6,7 +6,6 @@ use super::budgets::Budgets;
 use super::requester::{Requester, Waiver};
 use crate::interface::{Cause, Notice, State};
 use crate::model::{Criteria, RegionRecord, Slot};
-use crate::policies::Policy;
 use crate::task::ProcessContext;
 
 /// Promotions or splits that a requester queues at once. Few, so that a pause takes effect quickly.
@@ -50,7 +49,7 @@ pub(crate) fn admit_collapse(
     host.spend_rate(Bytes::REGION);
 
     let cause = match who {
-        Requester::Policy => Cause::Policy(host.policy().map_or("off", Policy::name)),
+        Requester::Policy => Cause::Policy(host.policy_choice()),
         Requester::Operator { .. } => Cause::Operator,
         Requester::GuestTables => Cause::GuestTables,
         Requester::Gigantic(_) => Cause::Gigantic,

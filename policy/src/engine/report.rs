@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_types::{Bytes, DomainId, FaultSize, GuestCensus, ProcessId, Region};
+use hugepaged_types::{Bytes, DomainId, FaultSize, GuestCensus, Named, ProcessId, Region};
+use strum::VariantArray;
 
 use super::process_tasks::ProcessTasks;
 use super::scheduler::Scheduler;
@@ -12,7 +13,6 @@ use crate::model::{Contiguity, HostState, Overhead, ProcessState, Processes};
 use crate::monitor::BenefitEstimate;
 use crate::numa::{Locality, ReplicaReport};
 use crate::physical::pud_blocked_reason;
-use crate::policies::Policy;
 
 /// The engine as of its last step.
 pub struct Report<'a> {
@@ -110,7 +110,7 @@ impl<'a> Report<'a> {
 
     /// The policy at work, which `auto` has chosen if the config says so.
     pub fn policy(&self) -> &'static str {
-        self.host.policy().map_or("off", Policy::name)
+        self.host.policy_choice().name()
     }
 
     pub fn host(&self) -> Host {
@@ -157,7 +157,7 @@ impl<'a> Report<'a> {
             }
         };
         let mut in_regions = Bytes::ZERO;
-        for &state in State::ALL {
+        for &state in State::VARIANTS {
             in_regions += process.regions.bytes_in(state);
             add(shown(state), process.regions.bytes_in(state));
         }

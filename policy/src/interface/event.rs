@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use hugepaged_types::{
-    ActionResult, Bytes, DomainId, FaultSize, FrameReply, FrameRequest, GuestBlock, MemoryReading,
-    MigratedToNode, MoveResult, Node, ProcessId, Region, Reply, Request, StepResult,
+    ActionResult, Bytes, DomainId, FaultSize, FrameReply, FrameRequest, GuestBlock, Host,
+    MemoryReading, MigratedToNode, MoveResult, Node, ProcessId, Region, Reply, Request, StepResult,
     TablePlacement, TablesMoved, Trades, VcpuNodes,
 };
+use strum::IntoStaticStr;
 
 use super::guests::GuestRefusal;
 use super::jobs::{CompactionProgress, CompactionRequest, JobProgress, JobRequest};
 use super::replicas::{ReplicaChange, ReplicaUpkeep};
-use super::settings::{Pause, ProcessSettings, Settings};
+use super::settings::{Pause, PolicyChoice, ProcessSettings, Settings};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -53,33 +54,6 @@ pub enum Event {
     VcpuNodes(VcpuNodes),
 }
 
-/// What the kernel allows at the moment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Host {
-    pub can_promote: bool,
-    /// Whether splitting a huge page frees its zero-filled base pages.
-    pub splitting_frees: bool,
-    /// Whether [`Request::OverrideThp`] works.
-    pub can_override_thp: bool,
-    /// Whether blocks can be evacuated and held.
-    pub can_reserve: bool,
-    /// Whether [`Request::Move`] works.
-    pub can_move: bool,
-    /// Whether page tables can migrate, and there is another node to migrate to.
-    pub can_migrate_tables: bool,
-    pub has_gigantic_pages: bool,
-    pub thp_never: bool,
-    /// The host is swapping, and clearing accessed bits would make hot pages candidates for that.
-    pub clearing_is_harmful: bool,
-    /// Whether [`Request::Guest`] and [`Request::Trade`] work.
-    pub has_guest_calls: bool,
-    pub can_pool_tables: bool,
-    pub can_zero_free_pages: bool,
-    pub can_replicate: bool,
-    /// Clearing accessed bits makes pages look unused to reclaim.
-    pub clearing_deactivates: bool,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Command {
     /// To be answered by [`Event::Replied`]. A process has at most one request outstanding.
@@ -91,7 +65,8 @@ pub enum Command {
     Emit(Notice),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Action {
     Promote,
     Demote,
@@ -102,23 +77,12 @@ pub enum Action {
     Detach,
 }
 
-impl Action {
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Promote => "promote",
-            Self::Demote => "demote",
-            Self::Move => "move",
-            Self::Attach => "attach",
-            Self::Detach => "detach",
-        }
-    }
-}
-
 /// Why an action was requested.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Cause {
-    /// By the policy of this name.
-    Policy(&'static str),
+    #[strum(transparent)]
+    Policy(PolicyChoice),
     /// The budget is spent, and this huge page is not used.
     Cold,
     /// The budget is spent, and another process needs it more or has less than its share.
@@ -129,6 +93,7 @@ pub enum Cause {
     /// The process has given up some or all of this huge page.
     Released,
     /// The process has shrunk, and the holes that were filled now exceed `max_added_rss`.
+    #[strum(serialize = "max-added-rss")]
     AddedRss,
     /// To make a 1 GiB page.
     Gigantic,
@@ -137,24 +102,6 @@ pub enum Cause {
     /// A guest keeps page tables there.
     GuestTables,
     Operator,
-}
-
-impl Cause {
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Policy(name) => name,
-            Self::Cold => "cold",
-            Self::Fairness => "fairness",
-            Self::Guarantee => "guarantee",
-            Self::Bloat => "bloat",
-            Self::Released => "released",
-            Self::AddedRss => "max-added-rss",
-            Self::Gigantic => "gigantic",
-            Self::Coalescing => "coalescing",
-            Self::GuestTables => "guest-tables",
-            Self::Operator => "operator",
-        }
-    }
 }
 
 /// Something for the log, the metrics or a waiting client.

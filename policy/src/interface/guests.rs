@@ -1,7 +1,10 @@
 //! The host's answers to a guest.
 
+use strum::{IntoStaticStr, VariantArray};
+
 /// Why a guest's message was not followed, or not wholly.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub enum GuestRefusal {
     /// Whoever connected is no guest that the daemon knows.
     Stranger,
@@ -9,19 +12,4 @@ pub enum GuestRefusal {
     Flooding,
     OutOfRange,
     OverQuota,
-}
-
-impl GuestRefusal {
-    pub const ALL: [Self; 5] =
-        [Self::Stranger, Self::Malformed, Self::Flooding, Self::OutOfRange, Self::OverQuota];
-
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Stranger => "stranger",
-            Self::Malformed => "malformed",
-            Self::Flooding => "flooding",
-            Self::OutOfRange => "out-of-range",
-            Self::OverQuota => "over-quota",
-        }
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_types::{Bytes, Gigabyte, GigabyteId, Node, ProcessId, Refusal};
+use hugepaged_types::{Bytes, Gigabyte, GigabyteId, Named, Node, ProcessId, Refusal};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum JobKind {
@@ -86,7 +86,7 @@ impl Blocker {
     }
 
     /// Part of the public interface.
-    pub const fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Incomplete => "incomplete",
             Self::Unmovable => "unmovable",

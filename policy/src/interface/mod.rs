@@ -8,13 +8,11 @@ mod replicas;
 mod settings;
 mod state;
 
-pub use event::{Action, Cause, Command, Event, Host, Notice};
-pub use guests::GuestRefusal;
-pub use jobs::{Blocker, CompactionProgress, CompactionRequest, JobKind, JobProgress, JobRequest};
-pub use replicas::{ReplicaChange, ReplicaState, ReplicaUpkeep};
-pub use settings::{
-    AddedRss, Bloat, Coalesce, FaultChoice, Gigantic, GroupSource, Guests, Hypervisor, Mode,
-    PageTables, Pause, PolicyChoice, ProcessSettings, Promotion, RuleBudget, Sampling, Selection,
-    Settings, Width,
-};
-pub use state::State;
+pub use hugepaged_types::Host;
+
+pub use event::*;
+pub use guests::*;
+pub use jobs::*;
+pub use replicas::*;
+pub use settings::*;
+pub use state::*;

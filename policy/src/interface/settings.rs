@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use hugepaged_types::{Bytes, Share, ZeroCount};
+use strum::{IntoStaticStr, VariantArray};
 
 use crate::time::Time;
 
@@ -158,7 +159,8 @@ pub struct Hypervisor {
 }
 
 /// How a guest that is shown one node learns which of its vCPUs share a node of the host.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub enum GroupSource {
     #[default]
     Off,
@@ -168,14 +170,16 @@ pub enum GroupSource {
 }
 
 /// Whether a process lives on one NUMA node or spans several.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Width {
     Thin,
     Wide,
 }
 
 /// How compaction chooses the gigabyte to empty, and those to fill.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Selection {
     #[default]
     Smart,
@@ -183,7 +187,8 @@ pub enum Selection {
     Sequential,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub enum PolicyChoice {
     Auto,
     Coverage,
@@ -193,15 +198,20 @@ pub enum PolicyChoice {
 }
 
 /// The page size at first touch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub enum FaultChoice {
     Auto,
+    #[strum(serialize = "4KiB")]
     Base,
+    #[strum(serialize = "2MiB")]
     Huge,
+    #[strum(serialize = "1GiB")]
     Gigantic,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Mode {
     /// Never scanned.
     Ignore,

@@ -55,10 +55,6 @@ named_states! {
     Hugetlb "hugetlb" "on hugetlb pages already"
 }
 
-impl State {
-    pub(crate) const COUNT: usize = Self::ALL.len();
-}
-
 impl From<VmaExclusion> for State {
     fn from(exclusion: VmaExclusion) -> Self {
         match exclusion {

@@ -3,25 +3,18 @@
 use std::time::Duration;
 
 use hugepaged_types::Share;
+use strum::IntoStaticStr;
 
 use crate::time::Time;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum OverheadSource {
+    #[strum(serialize = "measured cycles")]
     MeasuredCycles,
+    #[strum(serialize = "counted walks")]
     CountedWalks,
     Estimated,
-}
-
-impl OverheadSource {
-    /// Part of the public interface.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::MeasuredCycles => "measured cycles",
-            Self::CountedWalks => "counted walks",
-            Self::Estimated => "estimated",
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

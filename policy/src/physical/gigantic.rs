@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use hugepaged_types::{
-    Bytes, FrameReply, FrameRequest, Node, Placement, ProcessId, REGIONS_PER_GIGABYTE, Refusal,
-    Region, Reply, Request, ScanResult,
+    Bytes, FrameReply, FrameRequest, Named, Node, Placement, ProcessId, REGIONS_PER_GIGABYTE,
+    Refusal, Region, Reply, Request, ScanResult,
 };
 
 use super::coalescing::COALESCING_LEAD;

@@ -10,10 +10,6 @@ use super::policy::{Candidate, Policy};
 pub(super) struct Coverage;
 
 impl Policy for Coverage {
-    fn name(&self) -> &'static str {
-        "coverage"
-    }
-
     fn next_process(&self, candidates: &[Candidate]) -> Option<ProcessId> {
         let next = candidates.iter().min_by_key(|c| (Reverse(c.top_bucket), c.last_turn));
         next.map(|candidate| candidate.id)

@@ -32,10 +32,6 @@ fn outranks(first: &Candidate, second: &Candidate, margin: f64) -> bool {
 }
 
 impl Policy for MmuOverhead {
-    fn name(&self) -> &'static str {
-        "mmu-overhead"
-    }
-
     fn gains_enough(&self, overhead: Option<Overhead>, min_overhead: Share) -> bool {
         overhead.and_then(|overhead| overhead.without_huge).is_none_or(|need| need >= min_overhead)
     }

@@ -48,8 +48,6 @@ impl Candidate {
 }
 
 pub(crate) trait Policy: Sync {
-    fn name(&self) -> &'static str;
-
     /// Whether only hot regions are queued.
     fn needs_heat(&self) -> bool {
         true

@@ -9,10 +9,6 @@ use crate::model::{RegionTable, Slot};
 pub(super) struct Sequential;
 
 impl Policy for Sequential {
-    fn name(&self) -> &'static str {
-        "sequential"
-    }
-
     fn needs_heat(&self) -> bool {
         false
     }

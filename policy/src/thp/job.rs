@@ -3,7 +3,7 @@
 use std::mem;
 use std::time::Duration;
 
-use hugepaged_types::{Bytes, ProcessId, Refusal, Region, Reply, Request, ZeroCount};
+use hugepaged_types::{Bytes, Named, ProcessId, Refusal, Region, Reply, Request, ZeroCount};
 
 use super::bloat::SEARCH_BATCH;
 use crate::admission::{

@@ -3,13 +3,13 @@
 use std::path::Path;
 use std::thread::available_parallelism;
 
-use hugepaged_kernel::{Backend, Cancel, Options, SamplerChoice, Target};
+use hugepaged_kernel::{Backend, Cancel, Options, SamplerChoice, SamplerKind, Target};
 use hugepaged_tests::harness::{Subject, eventually, smaps_rollup, splitting_frees};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
 use hugepaged_types::{
-    Access, Bytes, Destination, Failure, PromotionRequest, Refusal, Region, RegionSample, Reply,
-    Request, VmaExclusion,
+    Access, Bytes, Destination, Failure, Named, PromotionRequest, Refusal, Region, RegionSample,
+    Reply, Request, VmaExclusion,
 };
 
 struct Bench {
@@ -25,7 +25,7 @@ fn with_each_backend(regions: u64, test: impl Fn(&Bench, &mut Subject)) {
     {
         let backend = Backend::probe(&Options { sampler, ..Options::default() }).unwrap();
         if !tried.contains(&backend.sampler()) {
-            println!("the {} backend, sampling by {}", backend.name(), backend.sampler());
+            println!("the {} backend, sampling by {}", backend.name(), backend.sampler().name());
             tried.push(backend.sampler());
             let mut subject = Subject::reserving(regions);
             test(
@@ -90,7 +90,7 @@ fn the_best_sampler_that_the_kernel_has_is_chosen() {
         _ => "residency",
     };
     let backend = Backend::probe(&Options::default()).unwrap();
-    assert_eq!(backend.sampler(), expected, "{:?}", backend.capabilities());
+    assert_eq!(backend.sampler().name(), expected, "{:?}", backend.probes);
 }
 
 #[test]
@@ -145,7 +145,7 @@ fn accesses_are_counted_page_by_page() {
             };
             samples.iter().map(|sample| sample.access).collect::<Vec<_>>()
         };
-        if bench.backend.sampler() == "residency" {
+        if bench.backend.sampler() == SamplerKind::Residency {
             return assert_eq!(read(), [Access::Unknowable; 3]);
         }
         // New pages resist clearing until they reach an LRU list. Each CPU holds back up to 31.
@@ -177,7 +177,7 @@ fn an_idle_huge_page_reads_as_untouched() {
             Reply::Read(samples) => samples[0].access,
             other => panic!("{other:?}"),
         };
-        if bench.backend.sampler() != "residency" {
+        if bench.backend.sampler() != SamplerKind::Residency {
             bench.ask(Request::ClearAccessed(regions.clone()));
             assert_eq!(read(), Access::Touched(0));
             subject.verify();

@@ -92,9 +92,7 @@ fn promtool_accepts_metrics_and_alerts_and_prometheus_scrapes_them() {
         let said = format!("{output:?}");
         assert!(output.status.success() && !said.contains("duplicate"), "{said}");
     }
-    assert!(
-        Refusal::ALL.iter().all(|reason| text.contains(&format!("reason=\"{}\"", reason.name())))
-    );
+    assert!(Refusal::all_names().all(|name| text.contains(&format!("reason=\"{name}\""))));
     let alerts = fs::read_to_string(ALERTS).unwrap();
     let words = alerts.split([' ', '{']).filter(|word| word.starts_with("hugepaged_"));
     words

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use hugepaged_kernel::{Backend, Cancel, CounterChoice, Options, Target};
+use hugepaged_kernel::{Backend, Cancel, Options, Target};
 use hugepaged_tests::harness::{Daemon, Subject, eventually};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::{Order, Work};
-use hugepaged_types::{Measurement, PerfEvent, Reply, Request, WalkEvents, WalkUnit};
+use hugepaged_types::{Measurement, PerfEvent, Reply, Request, WalkUnit};
 
 const TASK_CLOCK: PerfEvent = PerfEvent { kind: 1, config: 1 };
 const PAGE_FAULTS: PerfEvent = PerfEvent { kind: 1, config: 2 };
@@ -22,10 +22,13 @@ fn open_counters(daemon: &Daemon) -> usize {
 #[test]
 fn old_and_new_threads_are_counted_and_forked_children_are_not() {
     needs_real_kernel!();
-    let events = WalkEvents { unit: WalkUnit::Walks, walks: vec![PAGE_FAULTS], cycles: TASK_CLOCK };
-    let backend =
-        Backend::probe(&Options { counters: CounterChoice::Events(events), ..Options::default() })
-            .unwrap();
+    let options = Options {
+        walk_unit: WalkUnit::Walks,
+        walk_events: Some(vec![PAGE_FAULTS]),
+        cycles_event: TASK_CLOCK,
+        ..Options::default()
+    };
+    let backend = Backend::probe(&options).unwrap();
     let mut subject = Subject::reserving(8);
     let target = Target::open_pid(subject.pid()).unwrap();
     let faults = || {

@@ -9,7 +9,7 @@ use hugepaged_policy::{
 };
 use hugepaged_tests::sim::{Memory, Sim, SimProcess, SimRegion};
 use hugepaged_types::{
-    Bytes, GuestBlock, GuestCensus, Node, NodeShare, ProcessId, Share, WalkUnit,
+    Bytes, GuestBlock, GuestCensus, Named, Node, NodeShare, ProcessId, Share, WalkUnit,
 };
 
 const SEEDS: u64 = 330;

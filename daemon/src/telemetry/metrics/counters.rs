@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use hugepaged_config::Rule;
 use hugepaged_policy::{Action, Cause, GuestRefusal, Notice};
-use hugepaged_types::{Bytes, MoveResult, Refusal};
+use hugepaged_types::{Bytes, MoveResult, Named, Refusal};
 use prometheus::core::Collector;
 use prometheus::{Histogram, IntCounter, IntCounterVec};
+use strum::VariantArray;
 
 use super::declare::metric_set;
 use crate::telemetry::action_log::ActionRecord;
@@ -73,10 +74,10 @@ impl Metrics {
     pub fn new() -> Self {
         let metrics = Self::register();
         // A series that appears only with its first count hides that count from `increase`.
-        for refusal in Refusal::ALL {
-            metrics.refusals.with_label_values(&[refusal.name()]);
+        for name in Refusal::all_names() {
+            metrics.refusals.with_label_values(&[name]);
         }
-        for refusal in GuestRefusal::ALL {
+        for refusal in GuestRefusal::VARIANTS {
             metrics.guest_refusals.with_label_values(&[refusal.name()]);
         }
         metrics.count(&Notice::Traded(Default::default()));

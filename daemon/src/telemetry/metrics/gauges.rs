@@ -4,9 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use hugepaged_api::Text;
-use hugepaged_config::Word;
 use hugepaged_policy::{Locality, Mode, Pause, ProcessReport, State};
-use hugepaged_types::Bytes;
+use hugepaged_types::{Bytes, Named};
 use prometheus::{GaugeVec, IntCounterVec, TextEncoder};
 use strum::VariantArray;
 
@@ -112,11 +111,15 @@ pub fn render(
 
 fn describe_daemon(gauges: &Gauges, cx: &Context, health: &Health, table_pool_blocks: u64) {
     let report = cx.engine.report();
-    let info =
-        [env!("CARGO_PKG_VERSION"), cx.backend.name(), cx.backend.sampler(), report.policy()];
+    let info = [
+        env!("CARGO_PKG_VERSION"),
+        cx.backend.name(),
+        cx.backend.sampler().name(),
+        report.policy(),
+    ];
     add(&gauges.info, &info, 1);
-    for &(word, mode) in Mode::WORDS {
-        add(&gauges.processes, &[word], cx.processes.count(mode));
+    for &mode in Mode::VARIANTS {
+        add(&gauges.processes, &[mode.name()], cx.processes.count(mode));
     }
     for &kind in HealthCondition::VARIANTS {
         add(&gauges.conditions, &[kind.name()], health.has(kind).into());

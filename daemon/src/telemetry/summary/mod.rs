@@ -6,7 +6,7 @@ mod snapshot;
 use std::time::Duration;
 
 use hugepaged_policy::{Engine, Time};
-use hugepaged_types::{Bytes, ProcessId, Reply};
+use hugepaged_types::{Bytes, Named, ProcessId, Reply};
 
 use super::metrics::Metrics;
 use crate::launch::stderr::SummarySink;

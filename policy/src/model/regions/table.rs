@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::mem;
 
 use hugepaged_types::{Bytes, Region, RegionSample, Span};
+use strum::VariantArray;
 
 use super::access_map::{AccessMap, End};
 use super::criteria::Criteria;
@@ -12,11 +13,11 @@ use super::record::RegionRecord;
 use crate::interface::State;
 
 #[derive(Debug)]
-struct PagesByState([u64; State::COUNT]);
+struct PagesByState([u64; State::VARIANTS.len()]);
 
 impl Default for PagesByState {
     fn default() -> Self {
-        Self([0; State::COUNT])
+        Self([0; State::VARIANTS.len()])
     }
 }
 
@@ -438,7 +439,7 @@ mod tests {
 
             let records: Vec<RegionRecord> = table.iter_from(Region::FIRST).map(|(_, r)| r.clone()).collect();
             prop_assert!(records.is_sorted_by(|a, b| a.region < b.region));
-            for &state in State::ALL {
+            for &state in State::VARIANTS {
                 let matching = records.iter().filter(|record| record.state == state);
                 prop_assert_eq!(table.bytes_in(state), matching.map(|r| Bytes::pages(r.resident)).sum());
             }
