@@ -26,7 +26,7 @@ mod virt;
 
 mod engine;
 
-pub use engine::{Engine, GuestReport, Heat, ProcessReport, RangeReport, RegionReport, Report};
+pub use engine::{Engine, GuestReport, ProcessReport, RangeReport, RegionReport, Report};
 pub use interface::*;
 pub use model::{Contiguity, Overhead, OverheadSource, VcpuGroup};
 pub use monitor::{BENEFIT_ESTIMATE_TIME, BenefitEstimate};

@@ -1,5 +1,6 @@
 //! Which mechanisms a backend is asked to use.
 
+use smart_default::SmartDefault;
 use strum::{IntoStaticStr, VariantArray};
 
 use crate::{PerfEvent, WalkEvents, WalkUnit};
@@ -17,26 +18,17 @@ pub enum SamplerChoice {
 }
 
 /// What a backend is probed with, at the start only.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, SmartDefault)]
 pub struct Options {
     pub sampler: SamplerChoice,
+    #[default(true)]
     pub use_pmu: bool,
     /// `None` means that the CPU's model decides the events.
     pub walk_events: Option<Vec<PerfEvent>>,
+    #[default(WalkUnit::Cycles)]
     pub walk_unit: WalkUnit,
+    #[default(PerfEvent::CPU_CYCLES)]
     pub cycles_event: PerfEvent,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            sampler: SamplerChoice::Auto,
-            use_pmu: true,
-            walk_events: None,
-            walk_unit: WalkUnit::Cycles,
-            cycles_event: PerfEvent::CPU_CYCLES,
-        }
-    }
 }
 
 impl Options {

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// One address space. `exec` or PID reuse gives a new one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ProcessId {
     /// Never reused, and rising with the order of discovery.
     pub generation: u64,
@@ -91,6 +91,12 @@ pub struct ThpOverride {
     pub pools_tables: bool,
     /// The most regions that `fault` makes huge, counted since there was last no limit.
     pub fault_limit: Option<u32>,
+}
+
+impl ThpOverride {
+    pub fn grants_huge_faults(self) -> bool {
+        matches!(self.fault, Some(FaultSize::Huge | FaultSize::Gigantic))
+    }
 }
 
 /// The page size at first touch.

@@ -5,16 +5,18 @@ use std::path::PathBuf;
 
 use hugepaged_policy::{GroupSource, Mode, ProcessSettings, RuleBudget, Settings};
 use hugepaged_types::{Bytes, Options};
+use smart_default::SmartDefault;
 
 use crate::rules::{ProcessInfo, Rule, RuleMatch, Scope, averse_family};
 
 /// The version of the file format, which a file may state as `version`.
 pub const FORMAT_VERSION: i64 = 1;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, SmartDefault)]
 pub struct Config {
     pub settings: Settings,
     /// The settings for processes that no rule matches, and for what a rule leaves out.
+    #[default(ProcessSettings { mode: Mode::Observe, ..ProcessSettings::default() })]
     pub defaults: ProcessSettings,
     pub mechanisms: Options,
     /// Where a host listens to its guests, and where a guest speaks to its host.
@@ -23,20 +25,6 @@ pub struct Config {
     /// Where metrics are served over HTTP.
     pub metrics_address: Option<SocketAddr>,
     pub rules: Vec<Rule>,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            settings: Settings::default(),
-            defaults: ProcessSettings { mode: Mode::Observe, ..ProcessSettings::default() },
-            mechanisms: Options::default(),
-            guest_socket: None,
-            hypervisor_port: None,
-            metrics_address: None,
-            rules: Vec::new(),
-        }
-    }
 }
 
 impl Config {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use hugepaged_api::{self as api, Error, Subject};
-use hugepaged_policy::{Heat, Mode, ProcessReport, ReplicaReport, Report, State};
+use hugepaged_policy::{Mode, ProcessReport, RegionReport, ReplicaReport, Report, State};
 use hugepaged_types::{Bytes, Named, ProcessId, Region, ReplicaLayout, Share};
 
 use super::call::Caller;
@@ -135,15 +135,12 @@ fn append_runs(runs: &mut Vec<api::RegionRun>, report: &Report<'_>, id: ProcessI
             return false;
         }
         let (mut end, mut resident, mut touched) = (first.region, Bytes::ZERO, 0);
-        let is_known = first.heat != Heat::Unknown;
-        while let Some(region) = regions.next_if(|r| {
-            r.region == end && r.state == first.state && (r.heat != Heat::Unknown) == is_known
-        }) {
+        let kind = |it: &RegionReport| (it.state, it.coverage.is_some());
+        while let Some(region) = regions.next_if(|it| it.region == end && kind(it) == kind(&first))
+        {
             end = end.next();
             resident += region.resident;
-            if let Heat::Coverage(pages) = region.heat {
-                touched += u64::from(pages);
-            }
+            touched += u64::from(region.coverage.unwrap_or(0));
         }
         runs.push(api::RegionRun {
             pid: id.pid,
@@ -151,7 +148,7 @@ fn append_runs(runs: &mut Vec<api::RegionRun>, report: &Report<'_>, id: ProcessI
             end: end.start().0,
             state: first.state.name().into(),
             resident_bytes: resident.0,
-            coverage: is_known.then(|| touched / (end.0 - first.region.0)),
+            coverage: first.coverage.map(|_| touched / (end.0 - first.region.0)),
         });
     }
     true

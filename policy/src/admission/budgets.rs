@@ -27,13 +27,13 @@ impl Budgets {
     pub fn tally(processes: &Processes, host: &HostState) -> Self {
         let mut budgets = Self { max_huge: host.settings.promotion.max_huge, ..Self::default() };
         for process in processes.values().filter(|process| process.is_managed()) {
-            let held = process.regions.committed();
+            let held = process.regions.totals.committed;
             let queued = if host.exclusion(process).is_none() {
-                process.regions.demand()
+                process.regions.totals.demand
             } else {
                 Bytes::ZERO
             };
-            budgets.counts_a_page_twice |= process.regions.has_shared_huge();
+            budgets.counts_a_page_twice |= process.regions.totals.shared_huge > Bytes::ZERO;
             budgets.each_account(process, |account| {
                 account.held += held;
                 account.wanted += held + queued;

@@ -5,7 +5,7 @@ use hugepaged_types::{Bytes, Destination, PromotionRequest, Request};
 use super::budgets::Budgets;
 use super::requester::{Requester, Waiver};
 use crate::interface::{Cause, Notice, State};
-use crate::model::{Criteria, RegionRecord, Slot};
+use crate::model::{Criteria, RegionRecord, Slot, Stage};
 use crate::task::ProcessContext;
 
 /// Promotions or splits that a requester queues at once. Few, so that a pause takes effect quickly.
@@ -31,7 +31,7 @@ pub(crate) fn admit_collapse(
     let record = process.regions.get(slot);
     let (region, max_holes) = (record.region, record.holes());
     let state = classify_for(who, record, criteria);
-    if state != State::Waiting || record.is_pending {
+    if state != State::Waiting || record.stage == Stage::Pending {
         if !who.waives(Waiver::Hotness) {
             // The region was queued under older criteria, and now leaves the queue.
             process.regions.update(slot, &criteria, |_| ());
@@ -44,7 +44,7 @@ pub(crate) fn admit_collapse(
     if who.is_rehearsal() {
         return Ok(holes);
     }
-    process.regions.update(slot, &criteria, |record| record.is_pending = true);
+    process.regions.update(slot, &criteria, |record| record.stage = Stage::Pending);
     host.headroom.charge(&process.cgroups, holes);
     host.spend_rate(Bytes::REGION);
 

@@ -2,6 +2,7 @@
 
 mod budgets;
 mod collapse;
+mod gigantic;
 mod guards;
 mod outcomes;
 mod requester;
@@ -9,6 +10,7 @@ mod split;
 
 pub(crate) use budgets::Budgets;
 pub(crate) use collapse::{ROUND_LIMIT, admit_collapse};
+pub(crate) use gigantic::{admit_pud_collapse, may_continue_pud, pud_blocked_reason};
 pub(crate) use guards::SamplingDepth;
 pub(crate) use outcomes::{cancel, freed_by, settle};
 pub(crate) use requester::Requester;

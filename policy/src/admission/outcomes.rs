@@ -3,7 +3,7 @@
 use hugepaged_types::{ActionResult, Bytes, Refusal, Reply, Request};
 
 use crate::interface::{Action, Cause, Command, Notice};
-use crate::model::{HostState, ProcessState};
+use crate::model::{HostState, ProcessState, Stage};
 use crate::task::{Change, Completion, ProcessContext};
 
 /// Updates the records, accounts and back-offs with the reply to a queued request, and reports it.
@@ -65,7 +65,7 @@ fn release(request: &Request, process: &mut ProcessState, host: &HostState) {
     let criteria = host.criteria(process);
     for region in regions {
         process.regions.update_region(region, &criteria, |record| {
-            record.is_pending = false;
+            record.stage = Stage::Idle;
             record.is_searched &= !record.is_huge();
         });
     }

@@ -4,7 +4,7 @@ use hugepaged_types::{Region, Request};
 
 use super::guards::untouchable_reason;
 use crate::interface::{Cause, State};
-use crate::model::{HostState, ProcessState, RegionRecord};
+use crate::model::{HostState, ProcessState, RegionRecord, Stage};
 use crate::time::Time;
 
 /// An operator may split in any mode. Everybody else needs a managed process.
@@ -35,11 +35,15 @@ pub(crate) fn admit_split(
     if !is_allowed(cause, process, host) {
         return;
     }
+    let Some(slot) = process.regions.find(region) else { return };
     let claim = |record: &mut RegionRecord| {
-        record.is_pending |= record.is_splittable;
-        record.is_splittable
+        let is_splittable = record.stage == Stage::Splittable;
+        if is_splittable {
+            record.stage = Stage::Pending;
+        }
+        is_splittable
     };
-    if process.regions.update_region(region, &host.criteria(process), claim) != Some(true) {
+    if !process.regions.update(slot, &host.criteria(process), claim) {
         return;
     }
     match process.requests.last_batch(cause) {

@@ -9,7 +9,8 @@ use crate::interface::{Cause, Command, CompactionRequest, Notice};
 use crate::model::HostState;
 use crate::numa::{GroupPool, LatencyProbe, NodePool};
 use crate::physical::{
-    Coalescer, Compactor, FrameContext, FrameTask, Plan, PudCollapser, Reserve, note_gigabytes,
+    Coalescer, Compactor, FrameCompletion, FrameContext, FrameTask, Plan, PudCollapser, Reserve,
+    note_gigabytes,
 };
 use crate::task::{Change, Completion, HostContext, HostTask, ProcessContext};
 use crate::time::Time;
@@ -63,7 +64,7 @@ impl Tasks {
 
     fn route(
         &mut self,
-        done: &Completion<'_, FrameRequest, FrameReply>,
+        done: &FrameCompletion<'_>,
         rank: Option<usize>,
         cx: &mut FrameContext<'_>,
     ) {
@@ -116,11 +117,8 @@ impl HostTask for FrameTasks {
         if let Some(reply) = &self.reply.take()
             && let Some((request, rank, since)) = &self.in_flight.take()
         {
-            self.tasks.route(
-                &Completion { request, reply, took: now.since(*since) },
-                *rank,
-                &mut cx,
-            );
+            let done = Completion { request, reply, took: now.since(*since) };
+            self.tasks.route(&done, *rank, &mut cx);
         }
         if mem::take(&mut self.needs_review) {
             self.tasks.reserve.review(&mut cx);

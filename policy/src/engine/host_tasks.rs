@@ -3,7 +3,6 @@
 use super::frames::FrameTasks;
 use crate::task::{HostContext, HostTask};
 use crate::thp::{BloatRecovery, OperatorJobs, Promoter};
-use crate::time::Time;
 use crate::virt::GuestTables;
 
 #[derive(Debug, Default)]
@@ -25,12 +24,6 @@ impl HostTasks {
             &mut self.promoter,
             &mut self.frames,
         ]
-    }
-
-    pub fn due(&self) -> Option<Time> {
-        let tasks: [&dyn HostTask; _] =
-            [&self.guest_tables, &self.bloat, &self.jobs, &self.promoter, &self.frames];
-        tasks.into_iter().filter_map(HostTask::due).min()
     }
 
     pub fn poll_due(&mut self, cx: &mut HostContext<'_>) {

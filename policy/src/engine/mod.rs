@@ -22,11 +22,12 @@ use crate::thp::update_overrides;
 use crate::time::Time;
 use crate::virt::GuestTables;
 
-pub use report::{GuestReport, Heat, ProcessReport, RangeReport, RegionReport, Report};
+pub use report::{GuestReport, ProcessReport, RangeReport, RegionReport, Report};
 
 #[derive(Debug, Default)]
 pub struct Engine {
     scheduler: Scheduler,
+    next_wake: Option<Time>,
 }
 
 impl Engine {
@@ -45,16 +46,15 @@ impl Engine {
             handle(Event::Paused(Pause::No), scheduler);
         }
         scheduler.run_due();
+        let pause_ends =
+            if let Pause::Until(end) = scheduler.host.pause { Some(end) } else { None };
+        self.next_wake = scheduler.next_wake().into_iter().chain(pause_ends).min();
         mem::take(&mut scheduler.out.commands)
     }
 
     /// When to send [`Event::Tick`], unless another event comes first.
     pub fn next_wake(&self) -> Option<Time> {
-        let pause_ends = match self.scheduler.host.pause {
-            Pause::Until(time) => Some(time),
-            Pause::No | Pause::UntilResumed => None,
-        };
-        self.scheduler.next_wake().into_iter().chain(pause_ends).min()
+        self.next_wake
     }
 
     pub fn report(&self) -> Report<'_> {

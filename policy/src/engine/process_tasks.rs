@@ -11,7 +11,7 @@ use crate::time::Time;
 use crate::virt::{BlockNodes, SecondLevel};
 
 /// Tasks are fields, and rare ones are boxed, so that a process stays cheap when there are 10,000.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct ProcessTasks {
     thp_override: OverrideSender,
     pub replicator: Option<Box<Replicator>>,
@@ -31,22 +31,8 @@ pub(super) struct ProcessTasks {
 
 impl ProcessTasks {
     pub fn new(id: ProcessId, now: Time) -> Self {
-        Self {
-            thp_override: OverrideSender,
-            replicator: None,
-            counter_release: CounterRelease,
-            second_level: None,
-            block_nodes: None,
-            queued: Queued,
-            partially_mapped: PartiallyMapped::default(),
-            zero_fill: ZeroFillCheck::default(),
-            density: DensityCheck,
-            benefit: BenefitEstimator::default(),
-            overhead: OverheadMeter::new(id.generation),
-            sampler: Sampler::new(id.generation, now),
-            layout: LayoutReader::default(),
-            migrator: None,
-        }
+        let overhead = OverheadMeter::new(id.generation);
+        Self { overhead, sampler: Sampler::new(id.generation, now), ..Self::default() }
     }
 
     /// Each task with its rank. The first that is due gets the process's one request.
@@ -92,7 +78,7 @@ fn keep_if<T: Default>(task: &mut Option<Box<T>>, is_needed: bool) {
 }
 
 /// Sends the requests that admission and the host's tasks have queued.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Queued;
 
 impl ProcessTask for Queued {
@@ -101,6 +87,6 @@ impl ProcessTask for Queued {
     }
 
     fn poll(&mut self, cx: &mut ProcessContext<'_>) -> Option<Request> {
-        Some(cx.process.requests.take_next())
+        Some(cx.process.requests.send_next(cx.host.now))
     }
 }

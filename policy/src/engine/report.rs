@@ -7,12 +7,11 @@ use strum::VariantArray;
 
 use super::process_tasks::ProcessTasks;
 use super::scheduler::Scheduler;
-use crate::admission::{Budgets, Requester};
+use crate::admission::{Budgets, Requester, pud_blocked_reason};
 use crate::interface::{Host, Mode, Pause, State};
 use crate::model::{Contiguity, HostState, Overhead, ProcessState, Processes};
 use crate::monitor::BenefitEstimate;
 use crate::numa::{Locality, ReplicaReport};
-use crate::physical::pud_blocked_reason;
 
 /// The engine as of its last step.
 pub struct Report<'a> {
@@ -55,18 +54,12 @@ impl ProcessReport {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Heat {
-    /// The average number of pages touched in a window.
-    Coverage(u16),
-    Unknown,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RegionReport {
     pub region: Region,
     pub state: State,
     pub resident: Bytes,
-    pub heat: Heat,
+    /// The average number of pages touched in a window, if that is known.
+    pub coverage: Option<u16>,
 }
 
 /// An aligned gigabyte of one mapping.
@@ -196,10 +189,8 @@ impl<'a> Report<'a> {
                 region: record.region,
                 state: shown(record.state),
                 resident: Bytes::pages(record.resident),
-                heat: match record.hotness {
-                    Some(_) if !record.no_access_info => Heat::Coverage(record.coverage),
-                    _ => Heat::Unknown,
-                },
+                coverage: (record.hotness.is_some() && !record.no_access_info)
+                    .then_some(record.coverage),
             })
         })
     }

@@ -43,8 +43,9 @@ fn due_of(task: &dyn ProcessTask, process: &ProcessState, host: &HostState) -> O
 }
 
 impl Scheduler {
-    pub fn next_wake(&self) -> Option<Time> {
-        self.timers.first().map(|&(time, _)| time).into_iter().chain(self.host_tasks.due()).min()
+    pub fn next_wake(&mut self) -> Option<Time> {
+        let host_tasks = self.host_tasks.by_priority().into_iter().filter_map(|task| task.due());
+        host_tasks.chain(self.timers.first().map(|&(time, _)| time)).min()
     }
 
     pub fn add(&mut self, id: ProcessId) -> &mut ProcessState {
@@ -52,7 +53,9 @@ impl Scheduler {
             Box::new(Entry { tasks: ProcessTasks::new(id, self.host.now), asker: 0, timer: None })
         });
         self.host.process_count = self.entries.len();
-        self.processes.entry(id).or_insert_with(|| Box::new(ProcessState::new(id)))
+        self.processes
+            .entry(id)
+            .or_insert_with(|| Box::new(ProcessState { id, ..Default::default() }))
     }
 
     pub fn remove(&mut self, id: ProcessId) {
@@ -132,7 +135,8 @@ impl Scheduler {
             });
             if let Some((rank, request)) = next {
                 cx.out.commands.push(Command::Submit(id, request.clone()));
-                cx.process.requests.note_sent(request, now);
+                let own = InFlight { request, cause: None, since: now };
+                cx.process.requests.in_flight.get_or_insert(own);
                 entry.asker = rank;
             }
         }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use hugepaged_types::{Bytes, Share, ZeroCount};
+use smart_default::SmartDefault;
 use strum::{IntoStaticStr, VariantArray};
 
 use crate::time::Time;
@@ -21,67 +22,56 @@ pub struct Settings {
     pub dry_run: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, SmartDefault)]
 pub struct Promotion {
+    #[default(PolicyChoice::Auto)]
     pub policy: PolicyChoice,
     /// For all managed processes together.
+    #[default(Bytes::UNLIMITED)]
     pub max_huge: Bytes,
+    #[default(Bytes::gib(1))]
     pub bytes_per_second: Bytes,
     /// While budget or memory is scarce, a process that suffers less gets no huge pages.
+    #[default(Share::percent(2))]
     pub min_overhead: Share,
     /// The cost of a page walk, where walks are counted or estimated.
+    #[default(30)]
     pub cycles_per_walk: u16,
     /// Whether a promotion may evict page cache, while memory is not scarce.
+    #[default(true)]
     pub reclaim: bool,
+    #[default(FaultChoice::Auto)]
     pub fault: FaultChoice,
+    #[default(Bytes::gib(1))]
     pub zeroed_per_second: Bytes,
     /// Promote although the host's THP mode is `never`.
     pub override_never: bool,
 }
 
-impl Default for Promotion {
-    fn default() -> Self {
-        Self {
-            policy: PolicyChoice::Auto,
-            max_huge: Bytes::UNLIMITED,
-            bytes_per_second: Bytes::gib(1),
-            min_overhead: Share::percent(2),
-            cycles_per_walk: 30,
-            reclaim: true,
-            fault: FaultChoice::Auto,
-            zeroed_per_second: Bytes::gib(1),
-            override_never: false,
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, SmartDefault)]
 pub struct Sampling {
     /// How long accessed bits collect before they are counted.
+    #[default(Duration::from_secs(1))]
     pub window: Duration,
     /// The pause between scans of a steady process.
+    #[default(Duration::from_secs(4))]
     pub steady_interval: Duration,
     /// A region is hot when this many of its pages are touched in one window.
+    #[default(8)]
     pub hot_pages: u16,
 }
 
-impl Default for Sampling {
-    fn default() -> Self {
-        Self {
-            window: Duration::from_secs(1),
-            steady_interval: Duration::from_secs(4),
-            hot_pages: 8,
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, SmartDefault)]
 pub struct Bloat {
+    #[default(Share::percent(85))]
     pub high_watermark: Share,
+    #[default(Share::percent(70))]
     pub low_watermark: Share,
     /// Recovery also starts when tasks wait for memory this much of the time.
+    #[default(Share::percent(10))]
     pub psi_threshold: Share,
     /// A huge page with this share of zero-filled base pages is split.
+    #[default(Share::percent(10))]
     pub min_zero: Share,
 }
 
@@ -93,61 +83,37 @@ impl Bloat {
     }
 }
 
-impl Default for Bloat {
-    fn default() -> Self {
-        Self {
-            high_watermark: Share::percent(85),
-            low_watermark: Share::percent(70),
-            psi_threshold: Share::percent(10),
-            min_zero: Share::percent(10),
-        }
-    }
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Gigantic {
     pub enabled: bool,
     pub selection: Selection,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, SmartDefault)]
 pub struct Coalesce {
     pub enabled: bool,
+    #[default(Bytes::mib(256))]
     pub bytes_per_second: Bytes,
 }
 
-impl Default for Coalesce {
-    fn default() -> Self {
-        Self { enabled: false, bytes_per_second: Bytes::mib(256) }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, SmartDefault)]
 pub struct PageTables {
+    #[default(true)]
     pub migrate: bool,
+    #[default(Bytes::mib(16))]
     pub bytes_per_second: Bytes,
-}
-
-impl Default for PageTables {
-    fn default() -> Self {
-        Self { migrate: true, bytes_per_second: Bytes::mib(16) }
-    }
 }
 
 /// What a host does for its virtual machines.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, SmartDefault)]
 pub struct Guests {
     /// How much of its RAM a guest may name as page tables. It is one block at least.
+    #[default(Share::percent(2))]
     pub table_quota: Share,
     pub trade: bool,
     /// For each guest.
+    #[default(Bytes::gib(4))]
     pub traded_per_second: Bytes,
-}
-
-impl Default for Guests {
-    fn default() -> Self {
-        Self { table_quota: Share::percent(2), trade: false, traded_per_second: Bytes::gib(4) }
-    }
 }
 
 /// What a guest does with its host's help, or for it.
@@ -220,36 +186,24 @@ pub enum Mode {
     Manage,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, SmartDefault)]
 pub struct ProcessSettings {
+    #[default(Mode::Manage)]
     pub mode: Mode,
     /// A program known to suffer from huge pages, which no rule or flag has named.
     pub left_alone: bool,
     pub budget: Option<RuleBudget>,
     /// The process's share of a scarce budget, against those of its peers.
+    #[default(1)]
     pub weight: u16,
+    #[default(Share::percent(90))]
     pub min_resident: Share,
+    #[default(AddedRss::Share(Share::percent(2)))]
     pub max_added_rss: AddedRss,
     /// `None` judges the width by where its threads and pages are.
     pub width: Option<Width>,
     pub replicates_tables: bool,
     pub pools_tables: bool,
-}
-
-impl Default for ProcessSettings {
-    fn default() -> Self {
-        Self {
-            mode: Mode::Manage,
-            left_alone: false,
-            budget: None,
-            weight: 1,
-            min_resident: Share::percent(90),
-            max_added_rss: AddedRss::Share(Share::percent(2)),
-            width: None,
-            replicates_tables: false,
-            pools_tables: false,
-        }
-    }
 }
 
 /// Shared by all processes that one rule matches.

@@ -34,7 +34,7 @@ impl<'a> Holdings<'a> {
 
     /// The most that can be filled holes.
     pub fn at_worst(&self) -> Bytes {
-        self.regions.added() + self.regions.unchecked()
+        self.regions.totals.added + self.regions.totals.unchecked
     }
 }
 
@@ -61,14 +61,14 @@ impl AddedAccount {
 
     /// Holes that we have filled or are about to, as far as that is known.
     pub fn known(&self, regions: &RegionTable) -> Bytes {
-        regions.added().min(self.filled()) + regions.promised()
+        regions.totals.added.min(self.filled()) + regions.totals.promised
     }
 
     /// How much more may be added, by promotions and granted faults together.
     pub fn room(&self, holdings: &Holdings<'_>) -> Bytes {
-        let promised = holdings.regions.promised();
+        let promised = holdings.regions.totals.promised;
         let filled = self.filled.unwrap_or(holdings.anonymous).max(self.irreversible);
-        let cap = holdings.cap(filled.max(holdings.regions.added()));
+        let cap = holdings.cap(filled.max(holdings.regions.totals.added));
         cap.saturating_sub(filled.max(holdings.at_worst()) + promised)
     }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use hugepaged_types::Share;
+use smart_default::SmartDefault;
 use strum::IntoStaticStr;
 
 use crate::time::Time;
@@ -26,7 +27,7 @@ pub struct Overhead {
     pub without_huge: Option<Share>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, SmartDefault)]
 pub(crate) struct MmuLoad {
     pub overhead: Option<Overhead>,
     /// Measurements so far, including those that showed nothing.
@@ -36,21 +37,9 @@ pub(crate) struct MmuLoad {
     /// The backend holds PMU counters open for the process.
     pub is_counting: bool,
     /// The CPUs that the process keeps busy.
+    #[default(1.0)]
     pub cpus: f64,
     cpu_time_at: Option<(Duration, Time)>,
-}
-
-impl Default for MmuLoad {
-    fn default() -> Self {
-        Self {
-            overhead: None,
-            readings: 0,
-            has_min_overhead: false,
-            is_counting: false,
-            cpus: 1.0,
-            cpu_time_at: None,
-        }
-    }
 }
 
 impl MmuLoad {

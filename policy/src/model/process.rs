@@ -27,7 +27,7 @@ pub(crate) type Processes = BTreeMap<ProcessId, Box<ProcessState>>;
 /// Regions in one scan. This bounds the work of a step.
 pub(crate) const SCAN_LIMIT: usize = 4096;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct ProcessState {
     pub id: ProcessId,
     pub settings: ProcessSettings,
@@ -69,36 +69,6 @@ pub(crate) struct ProcessState {
 }
 
 impl ProcessState {
-    pub fn new(id: ProcessId) -> Self {
-        Self {
-            id,
-            settings: ProcessSettings::default(),
-            cgroups: Vec::new(),
-            requests: RequestQueue::default(),
-            unreachable: false,
-            footprint: Footprint::default(),
-            regions: RegionTable::default(),
-            gigabytes: Gigabytes::default(),
-            layout: Layout::default(),
-            growth: Growth::default(),
-            mmu: MmuLoad::default(),
-            added: AddedAccount::default(),
-            windows: SampleWindows::default(),
-            estimated_at: None,
-            tables: None,
-            recent_cpus: None,
-            guest: None,
-            is_replicated: false,
-            is_collapsing_pud: false,
-            thp_override: ThpOverride::default(),
-            wanted_override: ThpOverride::default(),
-            last_turn: 0,
-            claims_since: None,
-            yields_until: Time::default(),
-            cgroup_full: Backoff::default(),
-        }
-    }
-
     /// Takes in a scan, whoever asked for it. To be called before its regions are merged.
     pub fn begin_scan(&mut self, scan: &ScanResult, kernel: &Host, now: Time) {
         self.footprint = scan.footprint;
@@ -143,7 +113,7 @@ impl ProcessState {
 
     /// Whether it is managed, and has regions queued for promotion.
     pub fn has_demand(&self) -> bool {
-        self.is_managed() && self.regions.demand() > Bytes::ZERO
+        self.is_managed() && self.regions.totals.demand > Bytes::ZERO
     }
 
     pub fn holdings(&self) -> Holdings<'_> {

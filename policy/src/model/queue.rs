@@ -19,19 +19,15 @@ pub(crate) struct InFlight {
 pub(crate) struct RequestQueue {
     pub in_flight: Option<InFlight>,
     pub waiting: Vec<(Request, Cause)>,
-    /// The cause of the request that [`Self::take_next`] has just handed out.
-    sending: Option<Cause>,
 }
 
 impl RequestQueue {
-    /// Queues a request that neither promotes base pages nor splits. Those go through `admission`.
+    /// Queues a request that changes no page's size. Those that do go through `admission`.
     pub fn push(&mut self, request: Request, cause: Cause) {
+        use Request::{Attach, Demote, Detach, Promote, SplitPartial};
         debug_assert!(!matches!(
             request,
-            Request::Promote(_)
-                | Request::Demote(_)
-                | Request::SplitPartial(_)
-                | Request::Detach(_)
+            Promote(_) | Attach(_) | Demote(_) | SplitPartial(_) | Detach(_)
         ));
         self.waiting.push((request, cause));
     }
@@ -41,19 +37,16 @@ impl RequestQueue {
         self.waiting.last_mut().filter(|(_, own)| *own == cause).map(|(request, _)| request)
     }
 
-    /// The queue must not be empty, and the request is to be sent at once.
-    pub fn take_next(&mut self) -> Request {
+    /// Puts the first waiting request in flight, with its cause. The queue must not be empty.
+    pub fn send_next(&mut self, now: Time) -> Request {
         let (request, cause) = self.waiting.remove(0);
-        self.sending = Some(cause);
+        self.in_flight =
+            Some(InFlight { request: request.clone(), cause: Some(cause), since: now });
         if self.waiting.is_empty() {
             // The buffer would cost 3 MB at 10,000 processes.
             self.waiting = Vec::new();
         }
         request
-    }
-
-    pub fn note_sent(&mut self, request: Request, now: Time) {
-        self.in_flight = Some(InFlight { request, cause: self.sending.take(), since: now });
     }
 
     /// Whether a request with such a cause is waiting or in flight.

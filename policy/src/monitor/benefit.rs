@@ -84,7 +84,7 @@ impl BenefitEstimator {
     pub fn estimate(&self, process: &ProcessState, host: &HostState) -> BenefitEstimate {
         let regions = &process.regions;
         let known_hot =
-            if host.exclusion(process).is_some() { Bytes::ZERO } else { regions.demand() };
+            if host.exclusion(process).is_some() { Bytes::ZERO } else { regions.totals.demand };
         // An observed process is sampled a share at a time, and the rest is taken to be like that.
         let sampled = (known_hot + regions.bytes_in(State::Cold)).0.max(1) as f64;
         let unsampled = regions.bytes_in(State::Measuring);
@@ -99,7 +99,7 @@ impl BenefitEstimator {
             hot: known_hot + Share::from_fraction(known_hot.0 as f64 / sampled).of(unsampled),
             gain: if known_hot > Bytes::ZERO { gain } else { None },
             busy: process.mmu.busy(),
-            bloat: self.bloat.map(|share| share.of(regions.splittable())),
+            bloat: self.bloat.map(|share| share.of(regions.totals.splittable)),
         }
     }
 }

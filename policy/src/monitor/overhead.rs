@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use hugepaged_types::{Bytes, Measurement, ProbeSample, Reply, Request, Share, WalkUnit};
+use smart_default::SmartDefault;
 
 use super::benefit::is_estimating;
 use crate::admission::SamplingDepth;
@@ -63,15 +64,18 @@ impl Traffic {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, SmartDefault)]
 pub(crate) struct OverheadMeter {
     /// The average of what the readings imply for base pages alone.
     implied: Option<f64>,
     /// The last such average from while the process was mostly on base pages, and a walk's cost then.
     baseline: Option<(f64, f64)>,
+    #[default(1.0)]
     randomness: f64,
     due: Time,
+    #[default(FIRST_WINDOW)]
     window: Duration,
+    #[default(fastrand::Rng::with_seed(0))]
     random: fastrand::Rng,
 }
 
@@ -83,7 +87,7 @@ fn blend(average: f64, value: f64) -> f64 {
 fn is_measurable(process: &ProcessState, host: &HostState) -> bool {
     let has_counters =
         process.mmu.overhead.is_some_and(|it| it.source != OverheadSource::Estimated);
-    (has_counters || process.regions.demand() > Bytes::ZERO)
+    (has_counters || process.regions.totals.demand > Bytes::ZERO)
         && process.settings.mode != Mode::Ignore
         && match host.sampling_depth(process) {
             SamplingDepth::Full => true,
@@ -93,7 +97,7 @@ fn is_measurable(process: &ProcessState, host: &HostState) -> bool {
 }
 
 /// Closes the PMU counters of a process that is no longer measured, as others may need them.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct CounterRelease;
 
 impl ProcessTask for CounterRelease {
@@ -142,14 +146,7 @@ impl ProcessTask for OverheadMeter {
 
 impl OverheadMeter {
     pub fn new(seed: u64) -> Self {
-        Self {
-            implied: None,
-            baseline: None,
-            randomness: 1.0,
-            due: Time::ALWAYS,
-            window: FIRST_WINDOW,
-            random: fastrand::Rng::with_seed(seed),
-        }
+        Self { random: fastrand::Rng::with_seed(seed), ..Self::default() }
     }
 
     /// `None` stands for a failed request.
@@ -204,9 +201,9 @@ impl OverheadMeter {
         if traffic.touched_share > 0.0 {
             self.randomness = traffic.randomness;
         }
-        let hot_pages = (regions.demand() + regions.hot_huge()).whole_pages() as f64;
+        let hot_pages = (regions.totals.demand + regions.totals.hot_huge).whole_pages() as f64;
         let walks_per_second = traffic.page_changes_per_region_second
-            * regions.demand().whole_regions() as f64
+            * regions.totals.demand.whole_regions() as f64
             * (1.0 - TLB_ENTRIES / hot_pages.max(TLB_ENTRIES));
         walks_per_second * cycles_per_walk * self.cost_factor() / NOMINAL_HERTZ
     }
@@ -217,7 +214,7 @@ impl OverheadMeter {
 
     fn accept(&mut self, source: OverheadSource, current: f64, regions: &RegionTable) -> Overhead {
         let current = current.min(0.9);
-        let (on_base, on_huge) = (regions.demand().0 as f64, regions.hot_huge().0 as f64);
+        let (on_base, on_huge) = (regions.totals.demand.0 as f64, regions.totals.hot_huge.0 as f64);
         let base_share = if on_huge == 0.0 { 1.0 } else { on_base / (on_base + on_huge) };
         // Counters also see the walks for huge pages, which a small remainder would be blamed for.
         if base_share >= if source == OverheadSource::Estimated { f64::MIN_POSITIVE } else { 0.25 }

@@ -8,6 +8,7 @@ use std::mem;
 use std::time::Duration;
 
 use hugepaged_types::{Access, Region, RegionSample, Reply, Request, ScanResult};
+use smart_default::SmartDefault;
 
 use crate::admission::SamplingDepth;
 use crate::interface::Sampling;
@@ -47,11 +48,13 @@ enum Phase {
     Read { opened: Time },
 }
 
-#[derive(Debug)]
+#[derive(Debug, SmartDefault)]
 pub(crate) struct Sampler {
+    #[default(Phase::Idle)]
     phase: Phase,
     due: Time,
     cursor: Region,
+    #[default(FAST_INTERVAL)]
     interval: Duration,
     /// This pass has seen a change, so the next one comes soon.
     has_seen_change: bool,
@@ -61,6 +64,7 @@ pub(crate) struct Sampler {
     /// What the scans of this pass have taken, or those of the last pass while idle.
     cost: Duration,
     born: Time,
+    #[default(fastrand::Rng::with_seed(0))]
     random: fastrand::Rng,
 }
 
@@ -127,18 +131,8 @@ impl ProcessTask for Sampler {
 
 impl Sampler {
     pub fn new(seed: u64, now: Time) -> Self {
-        Self {
-            phase: Phase::Idle,
-            due: now,
-            cursor: Region::FIRST,
-            interval: FAST_INTERVAL,
-            has_seen_change: false,
-            alert_passes: 0,
-            idle_since: now,
-            cost: Duration::ZERO,
-            born: now,
-            random: fastrand::Rng::with_seed(seed),
-        }
+        let random = fastrand::Rng::with_seed(seed);
+        Self { due: now, idle_since: now, born: now, random, ..Self::default() }
     }
 
     /// Merges the scan, and gathers the regions for the next window.

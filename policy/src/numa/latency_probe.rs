@@ -7,8 +7,7 @@ use hugepaged_types::{Cpu, FrameReply, FrameRequest, Transfer};
 use super::grouping::{group_by_latency, pairs_to_time};
 use super::replica_target::{processes_with_replicators, replicas_blocked_reason};
 use crate::interface::GroupSource;
-use crate::physical::{FrameContext, FrameTask};
-use crate::task::Completion;
+use crate::physical::{FrameCompletion, FrameContext, FrameTask};
 use crate::time::{DutyCycle, Time};
 
 const BATCH: usize = 64;
@@ -53,11 +52,7 @@ impl FrameTask for LatencyProbe {
         is_needed.then_some(FrameRequest::ListCpus)
     }
 
-    fn on_reply(
-        &mut self,
-        done: &Completion<'_, FrameRequest, FrameReply>,
-        cx: &mut FrameContext<'_>,
-    ) {
+    fn on_reply(&mut self, done: &FrameCompletion<'_>, cx: &mut FrameContext<'_>) {
         // A reload may have come first.
         if cx.host.group_source() != GroupSource::Measure {
             return;

@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use hugepaged_types::{FrameReply, FrameRequest, Group, GroupResize, Node, PAGES_PER_REGION};
+use smart_default::SmartDefault;
 
 use super::replica_target::{processes_with_replicators, target_of};
 use crate::model::ProcessState;
-use crate::physical::{FrameContext, FrameTask};
-use crate::task::{Change, Completion};
+use crate::physical::{FrameCompletion, FrameContext, FrameTask};
+use crate::task::Change;
 use crate::time::{Backoff, Time};
 
 const BLOCK_PAGES: u64 = PAGES_PER_REGION as u64;
@@ -33,7 +34,7 @@ impl PoolShare {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, SmartDefault)]
 struct Pool<Owner> {
     shares: BTreeMap<Owner, PoolShare>,
     /// Tables may have come or gone since the blocks were last listed.
@@ -42,17 +43,6 @@ struct Pool<Owner> {
     is_new: bool,
     /// The kernel had no block to give.
     backoff: Backoff,
-}
-
-impl<Owner> Default for Pool<Owner> {
-    fn default() -> Self {
-        Self {
-            shares: BTreeMap::new(),
-            is_stale: false,
-            is_new: false,
-            backoff: Backoff::default(),
-        }
-    }
 }
 
 impl<Owner: Copy + Ord> Pool<Owner> {
@@ -117,11 +107,7 @@ impl FrameTask for NodePool {
         cx.host.is_acting().then_some(FrameRequest::PoolTables(Some((node, blocks))))
     }
 
-    fn on_reply(
-        &mut self,
-        done: &Completion<'_, FrameRequest, FrameReply>,
-        cx: &mut FrameContext<'_>,
-    ) {
+    fn on_reply(&mut self, done: &FrameCompletion<'_>, cx: &mut FrameContext<'_>) {
         let blocks = match done.reply {
             FrameReply::TablePool(all) => {
                 Some(all.iter().map(|it| (it.node, it.free_pages)).collect())
@@ -175,11 +161,7 @@ impl FrameTask for GroupPool {
         Some(FrameRequest::PoolGroups(Some(GroupResize { group, blocks, writers })))
     }
 
-    fn on_reply(
-        &mut self,
-        done: &Completion<'_, FrameRequest, FrameReply>,
-        cx: &mut FrameContext<'_>,
-    ) {
+    fn on_reply(&mut self, done: &FrameCompletion<'_>, cx: &mut FrameContext<'_>) {
         let blocks = match done.reply {
             FrameReply::GroupPool(all) => {
                 Some(all.iter().map(|it| (it.group, it.free_pages)).collect())

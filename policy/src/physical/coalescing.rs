@@ -100,7 +100,8 @@ impl Coalescer {
             let misplaced = cx.processes[&id].layout.misplaced.iter().take(BATCH);
             let regions = misplaced.map(|(&region, &block)| (region, block)).collect();
             let request = MoveRequest { regions, displaces_own: progress.displaces_own };
-            cx.enqueue(id, Request::Move(request), Cause::Coalescing);
+            cx.processes.get_mut(&id)?.requests.push(Request::Move(request), Cause::Coalescing);
+            cx.out.dispatch(id);
             self.last_served = Some(id);
         }
         Some(())

@@ -4,9 +4,8 @@ use hugepaged_types::{FrameReply, FrameRequest, Refusal};
 
 use super::evacuation::Evacuation;
 use super::plan::{Constraints, Plan};
-use super::task::{FrameContext, FrameTask};
+use super::task::{FrameCompletion, FrameContext, FrameTask};
 use crate::interface::{Blocker, CompactionProgress, CompactionRequest, Notice};
-use crate::task::Completion;
 use crate::time::Time;
 
 /// There is one compaction at a time.
@@ -34,11 +33,7 @@ impl FrameTask for Compactor {
         request
     }
 
-    fn on_reply(
-        &mut self,
-        done: &Completion<'_, FrameRequest, FrameReply>,
-        cx: &mut FrameContext<'_>,
-    ) {
+    fn on_reply(&mut self, done: &FrameCompletion<'_>, cx: &mut FrameContext<'_>) {
         if let Some(compaction) = &mut self.0 {
             compaction.on_reply(done.reply, cx);
         }
@@ -92,12 +87,8 @@ impl Compaction {
 
     fn advance(&mut self, cx: &mut FrameContext<'_>) -> Option<FrameRequest> {
         let now = cx.host.now;
-        let constraints = Constraints {
-            node: self.request.node,
-            selection: cx.host.settings.gigantic.selection,
-            drop_cache: self.request.drop_cache,
-            makes_room: false,
-        };
+        let CompactionRequest { node, drop_cache, .. } = self.request;
+        let constraints = Constraints { drop_cache, ..Constraints::on(node, cx.host) };
         match &self.stage {
             Stage::Emptying(evacuation) => return evacuation.request(cx),
             Stage::Releasing(end) => {

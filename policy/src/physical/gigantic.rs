@@ -5,24 +5,26 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use hugepaged_types::{
-    Bytes, FrameReply, FrameRequest, Named, Node, Placement, ProcessId, REGIONS_PER_GIGABYTE,
-    Refusal, Region, Reply, Request, ScanResult,
+    Bytes, FrameRequest, Named, Node, Placement, ProcessId, REGIONS_PER_GIGABYTE, Refusal, Region,
+    Reply, Request, ScanResult,
 };
 
 use super::coalescing::COALESCING_LEAD;
 use super::evacuation::Evacuation;
 use super::plan::Constraints;
-use super::task::{FrameContext, FrameTask, RETRY};
-use crate::admission::{Budgets, ROUND_LIMIT, Requester, admit_collapse, admit_pud_split};
+use super::task::{FrameCompletion, FrameContext, FrameTask, RETRY};
+use crate::admission::{
+    Budgets, ROUND_LIMIT, Requester, admit_collapse, admit_pud_collapse, admit_pud_split,
+    may_continue_pud, pud_blocked_reason,
+};
 use crate::interface::{Cause, State};
 use crate::model::{Anchor, HostState, ProcessState};
 use crate::policies::{Candidate, next_in_line};
-use crate::task::{Completion, ProcessContext};
+use crate::task::ProcessContext;
 use crate::time::Time;
 
 /// How long regions may fail to move before their gigabyte is given up.
 const TIMEOUT: Duration = Duration::from_secs(6);
-const HUNG_AFTER: Duration = Duration::from_secs(60);
 const NO_GIGABYTE: &str = "no-free-gigabyte";
 
 #[derive(Debug)]
@@ -44,26 +46,6 @@ struct PudCollapse {
 #[derive(Debug, Default)]
 pub(crate) struct PudCollapser {
     collapse: Option<PudCollapse>,
-}
-
-/// Why the process gets no 1 GiB page just now, for a gigabyte with so much on base pages.
-pub(crate) fn pud_blocked_reason(
-    process: &ProcessState,
-    unpromoted: Bytes,
-    budgets: &Budgets,
-    host: &HostState,
-) -> Option<State> {
-    if unpromoted > Bytes::ZERO {
-        // A scarce budget is shared out in 2 MiB pages, and a gigabyte needs no free huge page.
-        let reason = match host.blocked_reason(Requester::Policy, process, budgets) {
-            Some(State::Fragmented) => host.yield_reason(process, budgets),
-            other => other,
-        };
-        return reason.or(budgets.is_scarce(process).then_some(State::Budget));
-    }
-    (host.inactive_reason(process))
-        .or(process.is_stuck(host.now).then_some(State::Stuck))
-        .or(host.headroom.allowance(&process.cgroups, &host.settings.bloat).err())
 }
 
 /// Updates the process's gigabytes from a scan, and splits the 1 GiB pages that the config no longer
@@ -94,9 +76,6 @@ impl FrameTask for PudCollapser {
             self.collapse = PudCollapse::choose(&budgets, cx);
         }
         let collapse = self.collapse.as_mut()?;
-        if !is_on {
-            collapse.end.get_or_insert(Ok(()));
-        }
         let request = collapse.end.is_none().then(|| collapse.step(&mut budgets, cx)).flatten();
         if let Some(collapse) = self.collapse.take_if(|collapse| collapse.end.is_some()) {
             collapse.close(cx);
@@ -104,17 +83,9 @@ impl FrameTask for PudCollapser {
         request
     }
 
-    fn on_reply(
-        &mut self,
-        done: &Completion<'_, FrameRequest, FrameReply>,
-        cx: &mut FrameContext<'_>,
-    ) {
+    fn on_reply(&mut self, done: &FrameCompletion<'_>, cx: &mut FrameContext<'_>) {
         let Some(collapse) = &mut self.collapse else { return };
-        if collapse
-            .evacuation
-            .as_mut()
-            .is_some_and(|evacuation| evacuation.on_reply(done.reply, cx).is_err())
-        {
+        if collapse.evacuation.as_mut().is_some_and(|it| it.on_reply(done.reply, cx).is_err()) {
             // The plan has the gigabyte back, and the next is chosen afresh.
             collapse.evacuation = None;
             collapse.end = Some(Err(NO_GIGABYTE));
@@ -189,18 +160,8 @@ impl PudCollapse {
 
     fn step(&mut self, budgets: &mut Budgets, cx: &mut FrameContext<'_>) -> Option<FrameRequest> {
         let now = cx.host.now;
-        let process = cx.processes.get(&self.id).filter(|process| process.is_managed());
-        let goes_on = |process: &&ProcessState| match pud_blocked_reason(
-            process,
-            Bytes::ZERO,
-            budgets,
-            cx.host,
-        ) {
-            // To start over costs a gigabyte of copying, so a slow call gets more time than usual.
-            Some(State::Stuck) => process.requests.age(now) < HUNG_AFTER,
-            reason => reason.is_none(),
-        };
-        let Some(process) = process.map(Box::as_ref).filter(goes_on) else {
+        let process = cx.processes.get_mut(&self.id);
+        let Some(process) = process.filter(|it| may_continue_pud(it, budgets, cx.host)) else {
             self.end = Some(Ok(()));
             return None;
         };
@@ -210,9 +171,11 @@ impl PudCollapse {
             cx.wake_at(now + RETRY);
         } else if let Some((_, why)) = self.stalled.filter(|(at, _)| now.since(*at) > TIMEOUT) {
             self.end = Some(Err(why));
-        } else if !cx.has_come(self.not_before) {
+        } else if now < self.not_before {
+            cx.wake_at(self.not_before);
         } else if self.may_be_in_place || self.unplaced.is_empty() {
-            cx.enqueue(self.id, Request::Attach(self.head), Cause::Gigantic);
+            admit_pud_collapse(self.head, budgets, process, cx.host);
+            cx.out.dispatch(self.id);
         } else if let Some(evacuation) = &self.evacuation {
             let has_vacancy =
                 self.unplaced.first().is_some_and(|&index| index < evacuation.secured);
@@ -223,13 +186,8 @@ impl PudCollapse {
         } else if cx.plan.needs_count(now) {
             return Some(FrameRequest::Count);
         } else {
-            let selection = cx.host.settings.gigantic.selection;
-            let constraints = Constraints {
-                node: Some(self.node),
-                selection,
-                drop_cache: false,
-                makes_room: true,
-            };
+            let constraints =
+                Constraints { makes_room: true, ..Constraints::on(self.node, cx.host) };
             self.evacuation = Evacuation::begin(constraints, cx);
             self.evacuation.iter_mut().for_each(|evacuation| evacuation.may_reclaim = may_reclaim);
             self.end = self.evacuation.is_none().then_some(Err(NO_GIGABYTE));

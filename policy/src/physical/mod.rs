@@ -12,7 +12,7 @@ mod task;
 
 pub(crate) use coalescing::Coalescer;
 pub(crate) use compaction::Compactor;
-pub(crate) use gigantic::{PudCollapser, note_gigabytes, pud_blocked_reason};
+pub(crate) use gigantic::{PudCollapser, note_gigabytes};
 pub(crate) use plan::Plan;
 pub(crate) use reserve::Reserve;
-pub(crate) use task::{FrameContext, FrameTask};
+pub(crate) use task::{FrameCompletion, FrameContext, FrameTask};

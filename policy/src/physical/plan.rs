@@ -10,6 +10,7 @@ use hugepaged_types::{Bytes, Census, Gigabyte, GigabyteId, Node, Refusal};
 use super::anchors::Anchors;
 use super::phys_map::PhysMap;
 use crate::interface::{Blocker, Selection};
+use crate::model::HostState;
 use crate::time::{DutyCycle, Failures, Time};
 
 /// A count of physical memory serves at least this long, and counting uses at most 5% of a core.
@@ -30,6 +31,11 @@ pub(super) struct Constraints {
 }
 
 impl Constraints {
+    pub fn on(node: impl Into<Option<Node>>, host: &HostState) -> Self {
+        let selection = host.settings.gigantic.selection;
+        Self { node: node.into(), selection, drop_cache: false, makes_room: false }
+    }
+
     fn to_copy(self, gigabyte: &Gigabyte) -> Bytes {
         gigabyte.movable.saturating_sub(if self.drop_cache { gigabyte.clean } else { Bytes::ZERO })
     }

@@ -9,9 +9,8 @@ use hugepaged_types::{
 
 use super::evacuation::Evacuation;
 use super::plan::Constraints;
-use super::task::{FrameContext, FrameTask};
+use super::task::{FrameCompletion, FrameContext, FrameTask};
 use crate::interface::Notice;
-use crate::task::Completion;
 use crate::time::{Backoff, Time};
 
 /// Blocks zeroed by one request.
@@ -106,13 +105,8 @@ impl FrameTask for Reserve {
         self.add_spare(cx)
     }
 
-    fn on_reply(
-        &mut self,
-        done: &Completion<'_, FrameRequest, FrameReply>,
-        cx: &mut FrameContext<'_>,
-    ) {
-        let Completion { request, reply, .. } = *done;
-
+    fn on_reply(&mut self, done: &FrameCompletion<'_>, cx: &mut FrameContext<'_>) {
+        let (request, reply) = (done.request, done.reply);
         let held = Blocks::of(reply, cx.host.now);
         match *request {
             FrameRequest::ReserveBlocks { node, blocks: 0, .. } => _ = self.loose.remove(&node),
@@ -149,18 +143,14 @@ impl Reserve {
         let FrameContext { host, processes, .. } = cx;
         let now = host.now;
         self.demand.clear();
-        for process in processes.values().filter(|_| host.kernel.can_reserve) {
-            let Some(size @ (FaultSize::Huge | FaultSize::Gigantic)) =
-                process.wanted_override.fault
-            else {
-                continue;
-            };
+        let granted = processes.values().filter(|it| it.wanted_override.grants_huge_faults());
+        for process in granted.filter(|_| host.kernel.can_reserve) {
             let growth = &process.growth;
             let demand = self.demand.entry(growth.node.unwrap_or_default()).or_default();
             if growth.is_growing(now) {
                 demand.loose = (demand.loose + growth.forecast(now)).clamp(MIN_LOOSE, MAX_LOOSE);
             }
-            if size == FaultSize::Gigantic {
+            if process.wanted_override.fault == Some(FaultSize::Gigantic) {
                 demand.gigantic = (demand.gigantic + growth.forecast(now))
                     .clamp(Bytes::GIGABYTE, Bytes::GIGABYTE * MAX_SPARES);
             }
@@ -194,15 +184,9 @@ impl Reserve {
         } else if cx.plan.needs_count(now) {
             return Some(FrameRequest::Count);
         }
-        let selection = cx.host.settings.gigantic.selection;
         let spare = short.into_iter().find_map(|node| {
-            let constraints =
-                Constraints { node: Some(node), selection, drop_cache: false, makes_room: false };
-            Some(Spare {
-                node,
-                evacuation: Evacuation::begin(constraints, cx)?,
-                held: Blocks::default(),
-            })
+            let evacuation = Evacuation::begin(Constraints::on(node, cx.host), cx)?;
+            Some(Spare { node, evacuation, held: Blocks::default() })
         });
         match spare {
             Some(spare) => {

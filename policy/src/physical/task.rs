@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use hugepaged_types::{FrameReply, FrameRequest, ProcessId, Request};
+use hugepaged_types::{FrameReply, FrameRequest};
 
 use super::plan::Plan;
-use crate::interface::Cause;
 use crate::model::{HostState, Processes};
 use crate::task::{Change, Completion, Outbox};
 use crate::time::Time;
 
 pub(super) const RETRY: Duration = Duration::from_millis(250);
+
+pub(crate) type FrameCompletion<'a> = Completion<'a, FrameRequest, FrameReply>;
 
 pub(crate) struct FrameContext<'a> {
     pub processes: &'a mut Processes,
@@ -39,13 +40,6 @@ impl FrameContext<'_> {
     pub fn may_copy(&mut self) -> bool {
         self.has_come(self.host.rate.ready_at())
     }
-
-    pub fn enqueue(&mut self, id: ProcessId, request: Request, cause: Cause) {
-        if let Some(process) = self.processes.get_mut(&id) {
-            process.requests.push(request, cause);
-            self.out.dispatch(id);
-        }
-    }
 }
 
 /// `engine/frames.rs` lists these by priority.
@@ -54,12 +48,7 @@ pub(crate) trait FrameTask {
     fn poll(&mut self, cx: &mut FrameContext<'_>) -> Option<FrameRequest>;
 
     /// Takes the reply to the task's own request.
-    fn on_reply(
-        &mut self,
-        _done: &Completion<'_, FrameRequest, FrameReply>,
-        _cx: &mut FrameContext<'_>,
-    ) {
-    }
+    fn on_reply(&mut self, _done: &FrameCompletion<'_>, _cx: &mut FrameContext<'_>) {}
 
     fn on_change(&mut self, _change: Change) {}
 }

@@ -27,7 +27,7 @@ impl Candidate {
             top_bucket: bucket(regions.hottest_queued()),
             lowest_huge_bucket: bucket(regions.coldest_splittable()),
             last_turn: process.last_turn,
-            huge: regions.committed(),
+            huge: regions.totals.committed,
             weight: process.settings.weight,
             overhead: process.mmu.overhead,
         }

@@ -9,7 +9,7 @@ use hugepaged_types::{Bytes, ProcessId, Refusal, Region, Reply, Request, ZeroCou
 
 use crate::admission::{admit_split, freed_by};
 use crate::interface::{Cause, Notice, State};
-use crate::model::{HostState, RegionRecord, RegionTable, SCAN_LIMIT};
+use crate::model::{HostState, RegionRecord, RegionTable, SCAN_LIMIT, Stage};
 use crate::task::{Change, HostContext, HostTask, ProcessContext};
 use crate::time::{Backoff, Time};
 
@@ -37,7 +37,7 @@ impl Search {
         let has_huge = regions.bytes_in(State::Huge) > Bytes::ZERO;
         let is_full_pass_due = self.is_full_pass || now >= self.next_full_pass;
         !self.freed_nothing.is_waiting(now)
-            && (regions.has_unsearched() || (has_huge && is_full_pass_due))
+            && (regions.totals.unsearched > Bytes::ZERO || (has_huge && is_full_pass_due))
     }
 
     /// The batch may be empty, if a long stretch holds nothing to search. The cursor moves past a
@@ -48,8 +48,9 @@ impl Search {
             self.cursor = Region::FIRST;
         }
         let mut records = regions.iter_from(self.cursor).map(|(_, record)| record);
-        let is_due =
-            |it: &&RegionRecord| it.is_splittable && (self.is_full_pass || !it.is_searched);
+        let is_due = |it: &&RegionRecord| {
+            it.stage == Stage::Splittable && (self.is_full_pass || !it.is_searched)
+        };
         let due = records.by_ref().take(SCAN_LIMIT).filter(is_due).take(SEARCH_BATCH);
         let batch: Vec<Region> = due.map(|record| record.region).collect();
         if !batch.is_empty() {

@@ -44,13 +44,11 @@ fn wanted_override(process: &ProcessState, budgets: &Budgets, host: &HostState) 
     };
     // khugepaged would collapse again what was split, and spend the budget on cold memory.
     let excludes_khugepaged = host.policy().is_some() || is_recovering;
-    let is_limited = choice == FaultChoice::Auto && is_huge(fault);
-    let fault_limit = is_limited.then(|| process.added.fault_limit(&process.holdings()));
-    ThpOverride { excludes_khugepaged, fault, pools_tables, fault_limit }
-}
-
-fn is_huge(fault: Option<FaultSize>) -> bool {
-    matches!(fault, Some(FaultSize::Huge | FaultSize::Gigantic))
+    let mut wanted = ThpOverride { excludes_khugepaged, fault, pools_tables, fault_limit: None };
+    if choice == FaultChoice::Auto && wanted.grants_huge_faults() {
+        wanted.fault_limit = Some(process.added.fault_limit(&process.holdings()));
+    }
+    wanted
 }
 
 fn grant(process: &ProcessState, budgets: &Budgets, host: &HostState) -> Option<FaultSize> {
@@ -150,14 +148,10 @@ impl ProcessTask for DensityCheck {
     }
 
     fn on_reply(&mut self, done: &Completion<'_>, cx: &mut ProcessContext<'_>) {
+        let ProcessContext { process, host, .. } = cx;
         if let Reply::Zeroes(counts) = done.reply {
-            let was_granted = is_huge(cx.process.thp_override.fault);
-            cx.process.growth.note_zeroes(
-                counts,
-                was_granted,
-                &cx.host.settings.bloat,
-                cx.host.now,
-            );
+            let was_granted = process.thp_override.grants_huge_faults();
+            process.growth.note_zeroes(counts, was_granted, &host.settings.bloat, host.now);
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::admission::{
 };
 use crate::interface::{Cause, JobKind, JobProgress, JobRequest, Mode, Notice, State};
 use crate::model::{
-    HostState, ProcessState, Processes, RegionRecord, RegionTable, SCAN_LIMIT, Slot,
+    HostState, ProcessState, Processes, RegionRecord, RegionTable, SCAN_LIMIT, Slot, Stage,
 };
 use crate::task::{HostContext, HostTask, ProcessContext};
 use crate::time::Time;
@@ -148,7 +148,7 @@ impl Job {
         let mut budgets = Budgets::tally(cx.processes, cx.host);
         let targets = self.request.processes.iter().filter_map(|id| cx.processes.get(id));
         for process in targets.filter(|process| !process.is_managed()) {
-            budgets.charge(process, process.regions.committed());
+            budgets.charge(process, process.regions.totals.committed);
         }
         let Some(mut cx) = cx.enter(id).filter(|cx| cx.process.settings.mode != Mode::Ignore)
         else {
@@ -221,7 +221,7 @@ impl Job {
                 return now + RETRY;
             }
             self.pass(&record);
-            if record.is_huge() || record.is_pending || record.resident == 0 {
+            if record.is_huge() || record.stage == Stage::Pending || record.resident == 0 {
                 continue;
             }
             match admit_collapse(who, slot, budgets, cx) {
@@ -245,7 +245,7 @@ impl Job {
     ) -> bool {
         let ProcessContext { process, host, .. } = cx;
         let may_make_room = Bytes::pages(record.holes()) > process.room_for_holes()
-            && process.regions.unchecked() > Bytes::ZERO
+            && process.regions.totals.unchecked > Bytes::ZERO
             && host.kernel.can_promote;
         if may_make_room && !mem::replace(&mut self.walk.has_asked_for_check, true) {
             process.added.is_check_awaited = true;
@@ -261,7 +261,7 @@ impl Job {
             && let Some((_, record)) = self.peek(&process.regions)
         {
             self.pass(&record);
-            if !record.is_huge() || record.is_pending {
+            if !record.is_huge() || record.stage == Stage::Pending {
                 continue;
             }
             match split_blocked_reason(&record, process, host.now) {

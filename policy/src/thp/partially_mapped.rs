@@ -50,7 +50,7 @@ impl ProcessTask for PartiallyMapped {
             None
         } else if !self.suspects.is_empty() {
             Some(Time::ALWAYS)
-        } else if process.regions.has_changed_base() {
+        } else if process.regions.totals.changed_base > Bytes::ZERO {
             Some(self.next_search)
         } else {
             (!self.found.is_empty()).then_some(self.next_search.max(self.recheck_at))

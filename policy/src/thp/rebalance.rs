@@ -34,7 +34,7 @@ pub(super) fn rebalance(policy: &dyn Policy, budgets: &Budgets, cx: &mut HostCon
     host.is_contended = false;
     for process in processes.values_mut() {
         let is_blocked = moves_budget
-            && process.regions.claim() > Bytes::ZERO
+            && process.regions.totals.claim > Bytes::ZERO
             && now >= process.yields_until
             && matches!(
                 host.blocked_reason(Requester::Policy, process, budgets),
@@ -46,7 +46,7 @@ pub(super) fn rebalance(policy: &dyn Policy, budgets: &Budgets, cx: &mut HostCon
             if has_lasted && !budgets.may_be_overcounted(process) {
                 claimants.push(Candidate::of(process));
             }
-        } else if process.regions.claim() == Bytes::ZERO || now < process.yields_until {
+        } else if process.regions.totals.claim == Bytes::ZERO || now < process.yields_until {
             process.claims_since = None;
         }
     }
@@ -95,7 +95,7 @@ fn offer(
     } else {
         (Cause::Fairness, policy.surplus(&donor, claimant).min(spare))
     };
-    let bytes = bytes.min(taking.regions.claim());
+    let bytes = bytes.min(taking.regions.totals.claim);
     (bytes >= Bytes::REGION).then_some(Offer { donor, cause, bytes })
 }
 

@@ -75,7 +75,7 @@ impl ProcessTask for ZeroFillCheck {
         }
         let is_urgent = self.pass.is_some()
             || process.added.is_check_awaited
-            || process.regions.unchecked() > self.unchecked_after_pass
+            || process.regions.totals.unchecked > self.unchecked_after_pass
             || overrun_of(process) > self.overrun_after_pass + TOLERANCE;
         Some(if is_urgent { self.next_request } else { self.next_request.max(self.next_pass) })
     }
@@ -84,7 +84,7 @@ impl ProcessTask for ZeroFillCheck {
         let (regions, holdings) = (&cx.process.regions, cx.process.holdings());
         // Past this, more zero pages would change no decision.
         let wants_unchecked =
-            regions.added() <= holdings.cap(Bytes::ZERO).max(cx.process.added.filled());
+            regions.totals.added <= holdings.cap(Bytes::ZERO).max(cx.process.added.filled());
         let pass = self.pass.get_or_insert_with(|| {
             Box::new(Pass { worst_before: holdings.at_worst(), ..Pass::default() })
         });
@@ -134,7 +134,7 @@ impl ProcessTask for ZeroFillCheck {
             return;
         }
         let filled = process.added.filled();
-        let confirmed = filled.min(process.regions.added());
+        let confirmed = filled.min(process.regions.totals.added);
         let mut overrun = confirmed.saturating_sub(process.holdings().cap(filled));
         let mut splits = 0;
         while overrun > TOLERANCE
@@ -163,7 +163,7 @@ impl ZeroFillCheck {
                 .max(IDLE_DUTY.idle_after(pass.cost))
         };
         self.next_pass = now + self.interval;
-        self.unchecked_after_pass = process.regions.unchecked();
+        self.unchecked_after_pass = process.regions.totals.unchecked;
         self.overrun_after_pass = overrun_of(process);
         process.added.is_check_awaited = false;
         pass.holes.sort_unstable();

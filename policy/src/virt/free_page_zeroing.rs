@@ -6,8 +6,7 @@ use std::time::Duration;
 use hugepaged_types::{Block, Bytes, FrameReply, FrameRequest};
 
 use crate::interface::Notice;
-use crate::physical::{FrameContext, FrameTask};
-use crate::task::Completion;
+use crate::physical::{FrameCompletion, FrameContext, FrameTask};
 use crate::time::{DutyCycle, Time};
 
 const STEP_BLOCKS: u16 = 16;
@@ -48,11 +47,7 @@ impl FrameTask for FreePageZeroing {
         is_paid.then_some(FrameRequest::ZeroFreePages { from, blocks: STEP_BLOCKS })
     }
 
-    fn on_reply(
-        &mut self,
-        done: &Completion<'_, FrameRequest, FrameReply>,
-        cx: &mut FrameContext<'_>,
-    ) {
+    fn on_reply(&mut self, done: &FrameCompletion<'_>, cx: &mut FrameContext<'_>) {
         let now = cx.host.now;
         let Some((_, began)) = self.sweep.take() else { return };
         if let FrameReply::FreePagesZeroed(step) = done.reply {

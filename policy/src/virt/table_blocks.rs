@@ -8,7 +8,7 @@ use hugepaged_types::{GuestBlock, ProcessId, Region, Reply, Span};
 
 use crate::admission::{Budgets, ROUND_LIMIT, Requester, admit_collapse};
 use crate::interface::{Cause, GuestRefusal, Notice};
-use crate::model::{HostState, ProcessState};
+use crate::model::{HostState, ProcessState, Stage};
 use crate::task::{Change, HostContext, HostTask, ProcessContext};
 use crate::time::Time;
 
@@ -101,8 +101,10 @@ fn back_with_huge_pages(id: ProcessId, span: Span, cx: &mut HostContext<'_>) {
         return;
     }
     let slots = guest.table_blocks.iter().filter_map(|&region| process.regions.find(region));
-    let queued: Vec<_> =
-        slots.filter(|&slot| process.regions.get(slot).is_queued()).take(ROUND_LIMIT).collect();
+    let queued: Vec<_> = slots
+        .filter(|&slot| process.regions.get(slot).stage == Stage::Queued)
+        .take(ROUND_LIMIT)
+        .collect();
     let mut budgets = Budgets::tally(cx.processes, cx.host);
     let Some(mut cx) = cx.enter(id) else { return };
     for slot in queued {

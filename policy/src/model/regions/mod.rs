@@ -5,8 +5,9 @@ mod criteria;
 mod links;
 mod record;
 mod table;
+mod totals;
 
 pub(crate) use criteria::{Allowance, Criteria};
 pub(crate) use links::{Slot, TOP_BUCKET, bucket_of};
-pub(crate) use record::{PAID_OFF, RegionRecord};
+pub(crate) use record::{PAID_OFF, RegionRecord, Stage};
 pub(crate) use table::RegionTable;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use hugepaged_types::{
     Access, Bytes, PAGES_PER_REGION, Refusal, Region, RegionSample, VmaExclusion,
 };
+use smart_default::SmartDefault;
 
 use super::criteria::Criteria;
 use super::links::{Links, bucket_of};
@@ -60,9 +61,22 @@ enum Backing {
     HugeChecked,
 }
 
-#[derive(Clone, Debug)]
+/// What may happen to a region next. The table derives this, like `state`, unless it is `Pending`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
+pub(crate) enum Stage {
+    Idle,
+    /// It waits for a promotion.
+    Queued,
+    /// Nothing stands in the way of splitting its huge page.
+    Splittable,
+    /// A promotion or split has been admitted, and has no outcome yet. In a dry run it never has.
+    Pending,
+}
+
+#[derive(Clone, Debug, SmartDefault)]
 pub(crate) struct RegionRecord {
     pub region: Region,
+    #[default(State::Measuring)]
     pub state: State,
     /// Lazily freed pages count too, and bar promotion.
     pub resident: u16,
@@ -70,9 +84,10 @@ pub(crate) struct RegionRecord {
     pub coverage: u16,
     /// The holes that its huge page has filled, as far as they are known.
     pub added: u16,
+    #[default(Backing::Base)]
     backing: Backing,
-    /// A promotion or split has been admitted, and has no outcome yet. In a dry run it never has.
-    pub is_pending: bool,
+    #[default(Stage::Idle)]
+    pub stage: Stage,
     /// The backend cannot read or clear its accessed bits.
     pub no_access_info: bool,
     /// `None` before the first window.
@@ -85,10 +100,9 @@ pub(crate) struct RegionRecord {
     pub shared: bool,
     /// Its huge page has been searched for bloat, or its base pages for what is left of a huge one.
     pub is_searched: bool,
-    /// Nothing stands in the way of splitting its huge page. The table derives this, like `state`.
-    pub is_splittable: bool,
     obstacle: Option<State>,
     retry_at: Stamp,
+    #[default(State::Measuring)]
     retry_reason: State,
     /// Refusals by the kernel, and huge pages that were lost soon after promotion.
     pub failures: Failures,
@@ -99,28 +113,7 @@ pub(crate) struct RegionRecord {
 
 impl RegionRecord {
     pub fn new(sample: &RegionSample, now: Time) -> Self {
-        let mut record = Self {
-            region: sample.region,
-            state: State::Measuring,
-            resident: 0,
-            coverage: 0,
-            added: 0,
-            backing: Backing::Base,
-            is_pending: false,
-            no_access_info: false,
-            hotness: None,
-            holds_tables: false,
-            cleared_at: Stamp::default(),
-            shared: false,
-            is_searched: false,
-            is_splittable: false,
-            obstacle: None,
-            retry_at: Stamp::default(),
-            retry_reason: State::Measuring,
-            failures: Failures::default(),
-            changed_at: Stamp::default(),
-            links: Links::default(),
-        };
+        let mut record = Self { region: sample.region, ..Self::default() };
         record.observe(sample, now);
         // Where windows can be sampled, they take the time that shows stability.
         let first_wait = if record.no_access_info { SETTLE / 2 } else { SETTLE / 10 };
@@ -265,7 +258,7 @@ impl RegionRecord {
     }
 
     pub fn settle_promotion(&mut self, outcome: Result<u16, Refusal>, now: Time) {
-        self.is_pending = false;
+        self.stage = Stage::Idle;
         match outcome {
             Ok(filled) => {
                 self.set_pages(true, PAGES_PER_REGION, now);
@@ -302,7 +295,7 @@ impl RegionRecord {
     }
 
     pub fn settle_split(&mut self, outcome: Result<u16, Refusal>, cause: Cause, now: Time) {
-        self.is_pending = false;
+        self.stage = Stage::Idle;
         if !self.is_huge() {
             return;
         }
@@ -376,10 +369,10 @@ impl RegionRecord {
     pub fn is_worth_sampling(&self, criteria: &Criteria) -> bool {
         if self.is_huge() {
             return (criteria.watch_huge || criteria.prove_huge)
-                && self.is_splittable
+                && self.stage == Stage::Splittable
                 && !self.no_access_info;
         }
-        !(self.is_pending
+        !(self.stage == Stage::Pending
             || self.no_access_info
             || self.holds_tables
             || self.is_ballooned(criteria))
@@ -399,7 +392,7 @@ impl RegionRecord {
         let heat_matters = is_data && criteria.needs_heat && !self.no_access_info;
         if self.is_huge() {
             State::Huge
-        } else if self.is_pending && criteria.dry_run {
+        } else if self.stage == Stage::Pending && criteria.dry_run {
             State::WouldPromote
         } else if let Some(obstacle) = self.obstacle {
             obstacle
@@ -415,7 +408,9 @@ impl RegionRecord {
             State::Measuring
         } else if heat_matters && self.is_hot() == Some(false) {
             State::Cold
-        } else if !self.is_pending && Bytes::pages(self.holes()) > criteria.allowance.bytes {
+        } else if self.stage != Stage::Pending
+            && Bytes::pages(self.holes()) > criteria.allowance.bytes
+        {
             criteria.allowance.reason
         } else {
             State::Waiting
@@ -427,8 +422,15 @@ impl RegionRecord {
         !(self.is_huge() || self.is_searched) && self.resident > 0
     }
 
-    pub fn is_queued(&self) -> bool {
-        self.state == State::Waiting && !self.is_pending
+    /// Derives `state` and `stage` from the rest.
+    pub(super) fn reclassify(&mut self, criteria: &Criteria) {
+        self.state = self.classify(criteria);
+        self.stage = match self.state {
+            _ if self.stage == Stage::Pending => Stage::Pending,
+            State::Waiting => Stage::Queued,
+            State::Huge if self.split_obstacle(criteria.now).is_none() => Stage::Splittable,
+            _ => Stage::Idle,
+        };
     }
 
     /// Its bucket in the access map. The lowest is kept for huge pages that have gone cold.

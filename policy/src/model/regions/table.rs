@@ -4,73 +4,25 @@ use std::collections::BTreeSet;
 use std::mem;
 
 use hugepaged_types::{Bytes, Region, RegionSample, Span};
-use strum::VariantArray;
 
 use super::access_map::{AccessMap, End};
 use super::criteria::Criteria;
 use super::links::Slot;
-use super::record::RegionRecord;
+use super::record::{RegionRecord, Stage};
+use super::totals::Totals;
 use crate::interface::State;
 
-#[derive(Debug)]
-struct PagesByState([u64; State::VARIANTS.len()]);
+/// Indexes of a table's two access maps.
+const QUEUED: usize = 0;
+const SPLITTABLE: usize = 1;
 
-impl Default for PagesByState {
-    fn default() -> Self {
-        Self([0; State::VARIANTS.len()])
+/// The access map that holds the record, if one does, and its bucket there.
+fn place_of(record: &RegionRecord) -> Option<(usize, usize)> {
+    match record.stage {
+        Stage::Queued => Some((QUEUED, record.bucket())),
+        Stage::Splittable => Some((SPLITTABLE, record.bucket())),
+        Stage::Idle | Stage::Pending => None,
     }
-}
-
-#[derive(Debug, Default)]
-struct Totals {
-    pages: PagesByState,
-    queued: u64,
-    queued_never_failed: u64,
-    huge_or_pending: u64,
-    hot_huge: u64,
-    shared_huge: u64,
-    unsearched: u64,
-    splittable: u64,
-    changed_base: u64,
-    unchecked: u64,
-    added_pages: u64,
-    promised_pages: u64,
-}
-
-impl Totals {
-    fn count(&mut self, record: &RegionRecord, sign: i64) {
-        let add = |total: &mut u64, amount: u16| {
-            *total = total.wrapping_add_signed(sign * i64::from(amount))
-        };
-        add(&mut self.pages.0[record.state as usize], record.resident);
-        add(&mut self.queued, record.is_queued().into());
-        add(&mut self.queued_never_failed, (record.is_queued() && !record.failures.any()).into());
-        add(&mut self.huge_or_pending, (record.is_huge() || record.is_pending).into());
-        add(&mut self.hot_huge, (record.is_huge() && record.bucket() > 0).into());
-        add(&mut self.shared_huge, (record.is_huge() && record.shared).into());
-        add(&mut self.unsearched, (record.is_splittable && !record.is_searched).into());
-        add(&mut self.changed_base, record.is_changed_base().into());
-        add(&mut self.unchecked, record.is_unchecked().into());
-        add(&mut self.splittable, record.is_splittable.into());
-        add(&mut self.added_pages, record.added);
-        add(&mut self.promised_pages, if record.is_pending { record.holes() } else { 0 });
-    }
-}
-
-/// A record is in one of a table's two access maps, or in neither.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
-enum Map {
-    Queued,
-    Splittable,
-}
-
-fn place_of(record: &RegionRecord) -> Option<(Map, usize)> {
-    let map = if record.is_splittable {
-        Some(Map::Splittable)
-    } else {
-        record.is_queued().then_some(Map::Queued)
-    };
-    Some((map?, record.bucket()))
 }
 
 #[derive(Debug, Default)]
@@ -81,7 +33,7 @@ pub(crate) struct RegionTable {
     maps: [AccessMap; 2],
     /// No region below this one is queued.
     lowest_queued: Region,
-    totals: Totals,
+    pub totals: Totals,
     lost_huge: Vec<Region>,
     unshared: Vec<Region>,
 }
@@ -122,57 +74,7 @@ impl RegionTable {
     }
 
     pub fn bytes_in(&self, state: State) -> Bytes {
-        Bytes::pages(self.totals.pages.0[state as usize])
-    }
-
-    /// What the queued regions would take from a budget.
-    pub fn demand(&self) -> Bytes {
-        Bytes::regions(self.totals.queued)
-    }
-
-    /// The demand that is worth splitting other pages for: a region that has failed may fail again.
-    pub fn claim(&self) -> Bytes {
-        Bytes::regions(self.totals.queued_never_failed)
-    }
-
-    /// The regions that are huge, or about to be.
-    pub fn committed(&self) -> Bytes {
-        Bytes::regions(self.totals.huge_or_pending)
-    }
-
-    pub fn hot_huge(&self) -> Bytes {
-        Bytes::regions(self.totals.hot_huge)
-    }
-
-    pub fn splittable(&self) -> Bytes {
-        Bytes::regions(self.totals.splittable)
-    }
-
-    pub fn has_shared_huge(&self) -> bool {
-        self.totals.shared_huge > 0
-    }
-
-    pub fn has_unsearched(&self) -> bool {
-        self.totals.unsearched > 0
-    }
-
-    pub fn has_changed_base(&self) -> bool {
-        self.totals.changed_base > 0
-    }
-
-    /// The filled holes of the huge pages whose holes are known.
-    pub fn added(&self) -> Bytes {
-        Bytes::pages(self.totals.added_pages)
-    }
-
-    /// The huge pages of unknown origin, whose zero pages have not been counted.
-    pub fn unchecked(&self) -> Bytes {
-        Bytes::regions(self.totals.unchecked)
-    }
-
-    /// Holes that we are about to fill.
-    pub fn promised(&self) -> Bytes {
-        Bytes::pages(self.totals.promised_pages)
+        self.totals.by_state[state as usize]
     }
 
     /// Since the last call: the regions that have lost a huge page other than by our split, and the
@@ -182,11 +84,11 @@ impl RegionTable {
     }
 
     pub fn hottest_queued(&self) -> Option<Slot> {
-        self.maps[Map::Queued as usize].hottest()
+        self.maps[QUEUED].hottest()
     }
 
     pub fn coldest_splittable(&self) -> Option<Slot> {
-        self.maps[Map::Splittable as usize].coldest()
+        self.maps[SPLITTABLE].coldest()
     }
 
     /// Up to `count` queued regions that `accept` takes, drawn at random, in address order.
@@ -196,16 +98,16 @@ impl RegionTable {
         random: &mut fastrand::Rng,
         accept: impl Fn(Region) -> bool,
     ) -> Vec<Region> {
-        self.draw(Map::Queued, count, random, accept)
+        self.draw(QUEUED, count, random, accept)
     }
 
     pub fn draw_splittable(&self, count: usize, random: &mut fastrand::Rng) -> Vec<Region> {
-        self.draw(Map::Splittable, count, random, |_| true)
+        self.draw(SPLITTABLE, count, random, |_| true)
     }
 
     fn draw(
         &self,
-        map: Map,
+        map: usize,
         count: usize,
         random: &mut fastrand::Rng,
         accept: impl Fn(Region) -> bool,
@@ -214,7 +116,7 @@ impl RegionTable {
         let drawn =
             (0..tries).filter_map(|_| random.choice(&self.by_address)).map(|&slot| self.get(slot));
         // Where few are in the map, chance would not find them.
-        let listed = self.maps[map as usize].iter(&self.records).take(tries);
+        let listed = self.maps[map].iter(&self.records).take(tries);
         let is_in_map = |record| place_of(record).is_some_and(|(own, _)| own == map);
         let mut regions = BTreeSet::new();
         for record in
@@ -228,7 +130,8 @@ impl RegionTable {
     }
 
     pub fn lowest_queued(&mut self) -> Option<Slot> {
-        let found = self.iter_from(self.lowest_queued).find(|(_, record)| record.is_queued());
+        let found =
+            self.iter_from(self.lowest_queued).find(|(_, record)| record.stage == Stage::Queued);
         let found = found.map(|(slot, record)| (slot, record.region));
         self.lowest_queued = found.map_or(Region::END, |(_, region)| region);
         found.map(|(slot, _)| slot)
@@ -251,20 +154,18 @@ impl RegionTable {
         } else if was_shared && !(record.shared || record.is_huge()) {
             self.unshared.push(record.region);
         }
-        record.state = record.classify(criteria);
-        record.is_splittable =
-            record.is_huge() && !record.is_pending && record.split_obstacle(criteria.now).is_none();
+        record.reclassify(criteria);
         self.totals.count(record, 1);
 
         let new_place = place_of(record);
         if new_place != old_place {
             self.lowest_queued = self.lowest_queued.min(record.region);
             if let Some((map, bucket)) = old_place {
-                self.maps[map as usize].remove(&mut self.records, slot, bucket);
+                self.maps[map].remove(&mut self.records, slot, bucket);
             }
             if let Some((map, bucket)) = new_place {
                 let end = if new_place > old_place { End::Head } else { End::Tail };
-                self.maps[map as usize].insert(&mut self.records, slot, bucket, end);
+                self.maps[map].insert(&mut self.records, slot, bucket, end);
             }
         }
         result
@@ -274,7 +175,7 @@ impl RegionTable {
     pub fn mark_searched(&mut self, region: Region) {
         if let Some(slot) = self.find(region).filter(|&slot| self.get(slot).is_changed_base()) {
             self.records[slot.index()].is_searched = true;
-            self.totals.changed_base -= 1;
+            self.totals.changed_base.0 -= Bytes::REGION.0;
         }
     }
 
@@ -353,6 +254,7 @@ impl RegionTable {
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
+    use strum::VariantArray;
 
     use hugepaged_types::Access;
     use proptest::prelude::*;
@@ -392,7 +294,7 @@ mod tests {
         let mut order = Vec::new();
         while let Some(slot) = table.hottest_queued() {
             order.push(table.get(slot).region.0);
-            table.update(slot, criteria, |record| record.is_pending = true);
+            table.update(slot, criteria, |record| record.stage = Stage::Pending);
         }
         order
     }
@@ -443,7 +345,7 @@ mod tests {
                 let matching = records.iter().filter(|record| record.state == state);
                 prop_assert_eq!(table.bytes_in(state), matching.map(|r| Bytes::pages(r.resident)).sum());
             }
-            let queued: Vec<u64> = records.iter().filter(|r| r.is_queued()).map(|r| r.region.0).collect();
+            let queued: Vec<u64> = records.iter().filter(|r| r.stage == Stage::Queued).map(|r| r.region.0).collect();
             let lowest = table.lowest_queued().map(|slot| table.get(slot).region.0);
             prop_assert_eq!(lowest, queued.first().copied());
 
