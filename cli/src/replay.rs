@@ -13,7 +13,7 @@ use hugepaged_types::Bytes;
 use serde::Serialize;
 
 use crate::output::Output;
-use crate::render::{or_dash, size, table, utc};
+use crate::render::{Column, or_dash, size, table, utc};
 
 #[derive(Serialize)]
 struct Replay {
@@ -134,6 +134,17 @@ fn caveats(guesses: &Guesses, is_from_start: bool) -> Vec<String> {
     regions.into_iter().chain(processes).chain(general).flatten().collect()
 }
 
+const COLUMNS: &[Column<'_, Process>] = &[
+    (">PID", &|it| it.pid.to_string()),
+    ("NAME", &|it| it.comm.to_string()),
+    ("UNIT?", &|it| or_dash(it.unit.as_ref())),
+    (">PROMOTED", &|it| size(it.recorded.promoted_bytes)),
+    (">IN REPLAY", &|it| size(it.replayed.promoted_bytes)),
+    (">SPLIT", &|it| size(it.recorded.split_bytes)),
+    (">IN REPLAY", &|it| size(it.replayed.split_bytes)),
+    (">DIFFERENCES", &|it| it.differences.to_string()),
+];
+
 fn render(replay: &Replay) -> String {
     let kind = if replay.dry_run { "a dry run of " } else { "" };
     let mut text = format!(
@@ -144,35 +155,8 @@ fn render(replay: &Replay) -> String {
         utc(replay.started_at as f64),
         replay.ending.unwrap_or("the damage"),
     );
-    let rows = replay.processes.iter().map(
-        |Process { pid, comm, unit, recorded, replayed, differences }| {
-            [
-                pid.to_string(),
-                comm.to_string(),
-                or_dash(unit.as_ref()),
-                size(recorded.promoted_bytes),
-                size(replayed.promoted_bytes),
-                size(recorded.split_bytes),
-                size(replayed.split_bytes),
-                differences.to_string(),
-            ]
-        },
-    );
     if !replay.processes.is_empty() {
-        text += &table(
-            [
-                ">PID",
-                "NAME",
-                "UNIT?",
-                ">PROMOTED",
-                ">IN REPLAY",
-                ">SPLIT",
-                ">IN REPLAY",
-                ">DIFFERENCES",
-            ],
-            rows,
-        );
-        text += "\n";
+        text += &(table(&replay.processes, COLUMNS) + "\n");
     }
     text += &match replay.differences {
         0 if replay.exact => "The decisions are the same, step by step.\n".into(),

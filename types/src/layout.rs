@@ -138,6 +138,18 @@ impl MoveResult {
         self.moved + self.exchanged
     }
 
+    /// The pages that stayed, by the name of what kept them.
+    pub fn obstacles(&self) -> [(&'static str, u16); 5] {
+        let Self { pinned, unmovable, shared, busy, occupied, .. } = *self;
+        [
+            ("pinned", pinned),
+            ("unmovable", unmovable),
+            ("shared", shared),
+            ("busy", busy),
+            ("occupied", occupied),
+        ]
+    }
+
     /// An exchange copies both ways.
     pub fn copied(&self) -> u16 {
         self.moved + 2 * self.exchanged + self.evicted

@@ -38,12 +38,8 @@ impl Findings {
         found: impl Into<Text>,
         advice: impl Into<Text>,
     ) {
-        self.findings.push(Finding {
-            topic,
-            level,
-            found: found.into(),
-            advice: Some(advice.into()),
-        });
+        let (found, advice) = (found.into(), Some(advice.into()));
+        self.findings.push(Finding { topic, level, found, advice });
     }
 
     pub fn count(&self, level: Level) -> usize {

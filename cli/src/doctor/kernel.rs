@@ -15,12 +15,9 @@ const UNSET_SAMPLER: &str = "unless you meant that, set sampling.sampler = \"aut
 pub(super) fn check(root: &Root<'_>, config: &Config, findings: &mut Findings) -> bool {
     let release = root.text("proc/sys/kernel/osrelease").unwrap_or_default();
     if let Err(error) = host::require_supported(root.0, std::env::consts::ARCH) {
-        findings.add(
-            Problem,
-            "kernel",
-            error.to_string(),
-            "use a distribution's kernel for x86-64",
-        );
+        let found = error.to_string();
+        let advice = "use a distribution's kernel for x86-64";
+        findings.add(Problem, "kernel", found, advice);
         return false;
     }
     findings.ok("kernel", format!("Linux {release}, with 2 MiB transparent huge pages"));
@@ -39,12 +36,9 @@ pub(super) fn check(root: &Root<'_>, config: &Config, findings: &mut Findings) -
             backend.features.clearing_deactivates
         }
         Err(error) => {
-            findings.add(
-                Problem,
-                "kernel",
-                error.to_string(),
-                "mount /proc, from a kernel with CONFIG_PROC_PAGE_MONITOR",
-            );
+            let found = error.to_string();
+            let advice = "mount /proc, from a kernel with CONFIG_PROC_PAGE_MONITOR";
+            findings.add(Problem, "kernel", found, advice);
             false
         }
     }
@@ -123,36 +117,22 @@ fn check_sampling(backend: &Backend, config: &Config, findings: &mut Findings) {
 fn check_shim(root: &Root<'_>, backend: &Backend, config: &Config, findings: &mut Findings) {
     let is_wanted = config.settings.gigantic.enabled || config.settings.coalesce.enabled;
     if let Some(cause) = backend.probes.failure(Probe::Shim) {
-        findings.add(
-            Warning,
-            "shim",
-            cause,
-            "build the kernel and hugepaged from the same release",
-        );
+        let advice = "build the kernel and hugepaged from the same release";
+        findings.add(Warning, "shim", cause, advice);
     } else if let Some(choice) = chosen_sampler(config)
         && root.0.join("dev/mmshim").exists()
     {
-        findings.add(
-            if is_wanted { Warning } else { Note },
-            "shim",
-            format!("the kernel is patched, but {choice}, which selects the stock backend"),
-            UNSET_SAMPLER,
-        );
+        let found = format!("the kernel is patched, but {choice}, which selects the stock backend");
+        findings.add(if is_wanted { Warning } else { Note }, "shim", found, UNSET_SAMPLER);
     } else if !backend.features.can_override_thp {
-        findings.add(
-            if is_wanted { Warning } else { Note },
-            "shim",
-            "this kernel is not patched, so there are no 1 GiB pages, pre-zeroing, coalescing or moving page tables",
-            "if you want those, install the patched kernel",
-        );
+        let found = "this kernel is not patched, so there are no 1 GiB pages, pre-zeroing, coalescing or moving page tables";
+        let advice = "if you want those, install the patched kernel";
+        findings.add(if is_wanted { Warning } else { Note }, "shim", found, advice);
     } else if backend.features.has_gigantic_pages {
         findings.ok("shim", "the patched kernel, with 1 GiB pages");
     } else {
-        findings.add(
-            Note,
-            "shim",
-            "the kernel is patched, and the CPU has no 1 GiB pages",
-            "in a virtual machine, pass the CPU flag pdpe1gb through",
-        );
+        let found = "the kernel is patched, and the CPU has no 1 GiB pages";
+        let advice = "in a virtual machine, pass the CPU flag pdpe1gb through";
+        findings.add(Note, "shim", found, advice);
     }
 }

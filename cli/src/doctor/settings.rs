@@ -26,12 +26,9 @@ pub(super) fn check_config(root: &Root<'_>, findings: &mut Findings) -> Config {
             config
         }
         Err(error) => {
-            findings.add(
-                Problem,
-                "config",
-                error.to_string(),
-                "correct that: the service will not start with it",
-            );
+            let found = error.to_string();
+            let advice = "correct that: the service will not start with it";
+            findings.add(Problem, "config", found, advice);
             Config::default()
         }
     }
@@ -51,12 +48,9 @@ pub(super) fn check(
         findings.add(Warning, "ptrace", found, "set it to 2 or less, which takes a reboot");
     }
     if !root.0.join("proc/pressure/memory").exists() {
-        findings.add(
-            Note,
-            "pressure",
-            "without PSI, only the watermarks start bloat recovery",
-            "boot with psi=1",
-        );
+        let found = "without PSI, only the watermarks start bloat recovery";
+        let advice = "boot with psi=1";
+        findings.add(Note, "pressure", found, advice);
     }
 }
 
@@ -89,24 +83,17 @@ fn check_thp(root: &Root<'_>, config: &Config, findings: &mut Findings) {
         None => {}
     }
     if root.choice(format!("{THP}/defrag")).as_deref() == Some("always") {
-        findings.add(
-            Warning,
-            "defrag",
-            "always: a huge fault stalls to compact memory",
-            format!("echo madvise > /{THP}/defrag"),
-        );
+        let found = "always: a huge fault stalls to compact memory";
+        let advice = format!("echo madvise > /{THP}/defrag");
+        findings.add(Warning, "defrag", found, advice);
     }
     let khugepaged = |name| root.number(format!("{THP}/khugepaged/{name}"));
     if let (Some(ThpMode::Always), Some(holes @ 52..)) = (mode, khugepaged("max_ptes_none")) {
         let found = format!(
             "it fills up to {holes} of a region's 512 pages with zeroes, which undoes bloat recovery"
         );
-        findings.add(
-            Warning,
-            "khugepaged",
-            found,
-            format!("echo 0 > /{THP}/khugepaged/max_ptes_none"),
-        );
+        let advice = format!("echo 0 > /{THP}/khugepaged/max_ptes_none");
+        findings.add(Warning, "khugepaged", found, advice);
     }
     if let (Some(pages), Some(sleep)) =
         (khugepaged("pages_to_scan"), khugepaged("scan_sleep_millisecs"))
@@ -115,12 +102,8 @@ fn check_thp(root: &Root<'_>, config: &Config, findings: &mut Findings) {
         let found = format!(
             "it scans {pages} pages every {sleep} ms, and so takes free huge pages for cold memory"
         );
-        findings.add(
-            Warning,
-            "khugepaged",
-            found,
-            "go back to pages_to_scan=4096 and scan_sleep_millisecs=10000",
-        );
+        let advice = "go back to pages_to_scan=4096 and scan_sleep_millisecs=10000";
+        findings.add(Warning, "khugepaged", found, advice);
     }
     for folder in root.list(THP).iter().filter(|folder| !folder.ends_with("hugepages-2048kB")) {
         if root.choice(folder.join("enabled")).as_deref() == Some("always") {
@@ -149,51 +132,35 @@ fn check_memory(
         if free > promised {
             let unused = Bytes(Bytes::kib(kib.unwrap_or(0)).0.saturating_mul(free - promised));
             let found = format!("{unused} lie unused in a hugetlb pool, out of every other use");
-            findings.add(
-                Warning,
-                "hugetlb",
-                found,
-                format!("if no program needs them, lower /{name}/nr_hugepages"),
-            );
+            let advice = format!("if no program needs them, lower /{name}/nr_hugepages");
+            findings.add(Warning, "hugetlb", found, advice);
         }
     }
     if root.number("sys/kernel/mm/ksm/run") == Some(1) {
         let found = "KSM splits the huge pages of programs that opt in to it, and merged regions are not promoted";
-        findings.add(
-            Note,
-            "ksm",
-            found,
-            "where speed matters more than memory, have that program opt out",
-        );
+        let advice = "where speed matters more than memory, have that program opt out";
+        findings.add(Note, "ksm", found, advice);
     }
     if root.number("proc/sys/vm/zone_reclaim_mode") > Some(0) {
-        findings.add(
-            Warning,
-            "zone reclaim",
-            "a promotion may evict memory while another node has some free",
-            "sysctl vm.zone_reclaim_mode=0",
-        );
+        let found = "a promotion may evict memory while another node has some free";
+        let advice = "sysctl vm.zone_reclaim_mode=0";
+        findings.add(Warning, "zone reclaim", found, advice);
     }
     // That compaction undoes coalescing, so there it is best left off.
     if root.number("proc/sys/vm/compaction_proactiveness") == Some(0)
         && !config.settings.coalesce.enabled
     {
-        findings.add(
-            Note,
-            "compaction",
-            "nothing is compacted ahead of need, so promotions back off sooner",
-            "sysctl vm.compaction_proactiveness=20",
-        );
+        let found = "nothing is compacted ahead of need, so promotions back off sooner";
+        let advice = "sysctl vm.compaction_proactiveness=20";
+        findings.add(Note, "compaction", found, advice);
     }
     if clearing_deactivates
         && root.text("proc/swaps").is_some_and(|swaps| swaps.lines().count() > 1)
     {
-        findings.add(
-            Note,
-            "swap",
-            "sampling waits whenever the host is swapping",
-            "nothing, unless it swaps all the time; then set sampling.sampler = \"page_idle\"",
-        );
+        let found = "sampling waits whenever the host is swapping";
+        let advice =
+            "nothing, unless it swaps all the time; then set sampling.sampler = \"page_idle\"";
+        findings.add(Note, "swap", found, advice);
     }
 }
 

@@ -90,12 +90,8 @@ fn check_damon(root: &Root<'_>, findings: &mut Findings) {
         if root.text(&switch).as_deref() == Some("Y") {
             let found =
                 format!("{module} goes by accessed bits, which hugepaged's sampling clears");
-            findings.add(
-                Note,
-                "tuners",
-                found,
-                format!("if hot memory gets paged out, echo N > /{}", switch.display()),
-            );
+            let advice = format!("if hot memory gets paged out, echo N > /{}", switch.display());
+            findings.add(Note, "tuners", found, advice);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use hugepaged_api::{Action, Log};
 use hugepaged_types::VirtAddr;
 
-use super::format::{or_dash, size, table};
+use super::format::{Column, or_dash, size, table};
 
 pub fn utc(unix_seconds: f64) -> String {
     const YEAR_9999: f64 = 253_370_764_800.0;
@@ -23,26 +23,19 @@ fn outcome(action: &Action) -> String {
     }
 }
 
+const COLUMNS: &[Column<'_, Action>] = &[
+    ("TIME", &|it| utc(it.time)),
+    (">PID", &|it| or_dash(it.pid)),
+    ("NAME", &|it| or_dash(it.comm.as_ref())),
+    ("UNIT?", &|it| or_dash(it.pod.as_ref().or(it.unit.as_ref()))),
+    ("ACTION", &|it| it.action.clone()),
+    ("ADDRESS", &|it| or_dash(it.start.map(VirtAddr))),
+    (">SIZE", &|it| size(it.bytes)),
+    ("REASON", &|it| it.reason.clone()),
+    ("OUTCOME", &outcome),
+];
+
 pub fn log(log: &Log) -> String {
-    let rows = log.actions.iter().map(|action| {
-        [
-            utc(action.time),
-            or_dash(action.pid.as_ref()),
-            or_dash(action.comm.as_ref()),
-            or_dash(action.pod.as_ref().or(action.unit.as_ref())),
-            action.action.clone(),
-            or_dash(action.start.map(VirtAddr).as_ref()),
-            size(action.bytes),
-            action.reason.clone(),
-            outcome(action),
-        ]
-    });
-    let older = log
-        .forgotten_before
-        .map(|time| format!("Actions before {} are no longer kept.\n", utc(time)));
-    older.unwrap_or_default()
-        + &table(
-            ["TIME", ">PID", "NAME", "UNIT?", "ACTION", "ADDRESS", ">SIZE", "REASON", "OUTCOME"],
-            rows,
-        )
+    let note = |time| format!("Actions before {} are no longer kept.\n", utc(time));
+    log.forgotten_before.map(note).unwrap_or_default() + &table(&log.actions, COLUMNS)
 }

@@ -8,7 +8,7 @@ mod processes;
 mod report;
 mod status;
 
-pub use format::{limit, or_dash, size, table};
+pub use format::{Column, limit, or_dash, size, table};
 pub use log::{log, utc};
 pub use physical::{bar, blockers, physical_memory};
 pub use processes::{explanation, processes};

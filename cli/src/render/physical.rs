@@ -3,7 +3,7 @@
 use hugepaged_api::{Compaction, Gigabyte, PhysicalMemory};
 use hugepaged_types::Bytes;
 
-use super::format::{or_dash, size, table};
+use super::format::{Column, or_dash, size, table};
 
 /// Whatever is there at all gets a cell, since one unmovable page decides.
 pub fn bar(gigabyte: &Gigabyte, length: u64) -> String {
@@ -19,21 +19,19 @@ pub fn bar(gigabyte: &Gigabyte, length: u64) -> String {
     symbols.zip(0..length).map(|(symbol, _)| symbol).collect()
 }
 
+const COLUMNS: &[Column<'_, Gigabyte>] = &[
+    (">GIB", &|it| it.number.to_string()),
+    (">NODE", &|it| it.node.to_string()),
+    ("MAP", &|it| bar(it, 16)),
+    (">FREE", &|it| size(it.free_bytes)),
+    (">MOVABLE", &|it| size(it.movable_bytes)),
+    (">UNMOVABLE", &|it| size(it.unmovable_bytes)),
+    ("BLOCKED BY", &|it| or_dash(it.blocker.as_ref())),
+];
+
 pub fn physical_memory(memory: &PhysicalMemory) -> String {
-    let rows = memory.gigabytes.iter().map(|g| {
-        [
-            g.number.to_string(),
-            g.node.to_string(),
-            bar(g, 16),
-            size(g.free_bytes),
-            size(g.movable_bytes),
-            size(g.unmovable_bytes),
-            or_dash(g.blocker.as_ref()),
-        ]
-    });
-    let headings = [">GIB", ">NODE", "MAP", ">FREE", ">MOVABLE", ">UNMOVABLE", "BLOCKED BY"];
     let caveat = "An estimate: this kernel shows some free frames as unmovable.\n";
-    table(headings, rows)
+    table(&memory.gigabytes, COLUMNS)
         + "\nX unmovable  # movable  r reserve  . free\n"
         + if memory.estimated { caveat } else { "" }
 }

@@ -7,7 +7,7 @@ use hugepaged_api::{
 };
 use hugepaged_types::VirtAddr;
 
-use super::format::{or_dash, size, table};
+use super::format::{Column, or_dash, size, table};
 use super::guests::guest_table;
 
 fn overhead(overhead: &Overhead) -> String {
@@ -41,67 +41,47 @@ fn replica_line(process: &Process) -> Option<String> {
     Some(format!("Replicas of the page tables of {}: {state}: {meaning}\n", process.pid))
 }
 
-fn process_table(processes: &[Process]) -> String {
-    let rows = processes.iter().map(|process| {
-        [
-            process.pid.to_string(),
-            process.comm.to_string(),
-            process.mode.clone(),
-            or_dash(process.rule.as_ref()),
-            size(process.resident_bytes),
-            size(process.huge_bytes),
-            or_dash((process.gigantic_bytes > 0).then(|| size(process.gigantic_bytes)).as_ref()),
-            size(process.waiting_bytes),
-            or_dash((process.stranded_bytes > 0).then(|| size(process.stranded_bytes)).as_ref()),
-            or_dash(process.contiguity.as_ref().map(runs).as_ref()),
-            or_dash(process.page_tables.as_ref().map(tables).as_ref()),
-            or_dash(process.replicas.as_ref().map(replicas).as_ref()),
-            or_dash(process.overhead.as_ref().map(overhead).as_ref()),
-            or_dash(process.main_reason.as_ref()),
-        ]
-    });
-    table(
-        [
-            ">PID",
-            "NAME",
-            "MODE",
-            "RULE",
-            ">RSS",
-            ">HUGE",
-            ">AS 1G?",
-            ">WAITING",
-            ">STRANDED?",
-            ">RUNS: TOP 32, 128?",
-            ">LOCAL TABLES?",
-            "REPLICAS?",
-            "OVERHEAD ON 4K",
-            "NOT HUGE",
-        ],
-        rows,
-    )
-}
+const PROCESS_COLUMNS: &[Column<'_, Process>] = &[
+    (">PID", &|it| it.pid.to_string()),
+    ("NAME", &|it| it.comm.to_string()),
+    ("MODE", &|it| it.mode.clone()),
+    ("RULE", &|it| or_dash(it.rule.as_ref())),
+    (">RSS", &|it| size(it.resident_bytes)),
+    (">HUGE", &|it| size(it.huge_bytes)),
+    (">AS 1G?", &|it| or_dash((it.gigantic_bytes > 0).then(|| size(it.gigantic_bytes)))),
+    (">WAITING", &|it| size(it.waiting_bytes)),
+    (">STRANDED?", &|it| or_dash((it.stranded_bytes > 0).then(|| size(it.stranded_bytes)))),
+    (">RUNS: TOP 32, 128?", &|it| or_dash(it.contiguity.as_ref().map(runs))),
+    (">LOCAL TABLES?", &|it| or_dash(it.page_tables.as_ref().map(tables))),
+    ("REPLICAS?", &|it| or_dash(it.replicas.as_ref().map(replicas))),
+    ("OVERHEAD ON 4K", &|it| or_dash(it.overhead.as_ref().map(overhead))),
+    ("NOT HUGE", &|it| or_dash(it.main_reason.as_ref())),
+];
+
+const REGION_COLUMNS: &[Column<'_, RegionRun>] = &[
+    (">PID", &|it| it.pid.to_string()),
+    ("RANGE", &|it| format!("{}-{}", VirtAddr(it.start), VirtAddr(it.end))),
+    (">RESIDENT", &|it| size(it.resident_bytes)),
+    (">HOTNESS", &|it| it.coverage.map_or("unknown".into(), |pages| format!("{pages}/512"))),
+    ("STATE", &|it| it.state.clone()),
+];
 
 pub fn processes(list: &ProcessList) -> String {
-    let parts = [Some(process_table(&list.processes)), guest_table(&list.processes)];
+    let parts = [Some(table(&list.processes, PROCESS_COLUMNS)), guest_table(&list.processes)];
     parts.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }
 
 pub fn explanation(explanation: &Explanation) -> String {
     let mut states: Vec<_> = explanation.bytes_by_state.iter().collect();
     states.sort_by_key(|(_, bytes)| Reverse(**bytes));
-    let rows = states.into_iter().map(|(state, &bytes)| {
-        let share = 100.0 * bytes as f64 / explanation.resident_bytes.max(1) as f64;
-        [
-            size(bytes),
-            format!("{share:.1}%"),
-            state.clone(),
-            or_dash(explanation.meanings.get(state)),
-        ]
-    });
-    let mut parts = vec![
-        process_table(&explanation.processes),
-        table([">SIZE", ">SHARE", "STATE", "MEANING"], rows),
+    let share = |bytes| 100.0 * bytes as f64 / explanation.resident_bytes.max(1) as f64;
+    let columns: &[Column<'_, (&String, &u64)>] = &[
+        (">SIZE", &|&(_, &bytes)| size(bytes)),
+        (">SHARE", &|&(_, &bytes)| format!("{:.1}%", share(bytes))),
+        ("STATE", &|&(state, _)| state.clone()),
+        ("MEANING", &|&(state, _)| or_dash(explanation.meanings.get(state))),
     ];
+    let mut parts = vec![table(&explanation.processes, PROCESS_COLUMNS), table(&states, columns)];
     if explanation.stranded_bytes > 0 {
         parts.push(format!(
             "Stranded: {} more is held, though RSS does not show it. It was released from huge pages that are not split yet.\n",
@@ -116,22 +96,9 @@ pub fn explanation(explanation: &Explanation) -> String {
         let states: Vec<_> = states.map(|(state, count)| format!("{count} {state}")).collect();
         parts.push(format!("Aligned gigabytes, for 1 GiB pages: {}\n", states.join(", ")));
     }
-    parts.extend(explanation.regions.as_deref().map(region_table));
+    parts.extend(explanation.regions.as_deref().map(|runs| table(runs, REGION_COLUMNS)));
     if explanation.regions_truncated {
         parts.push("There are more ranges than one reply holds.\n".into());
     }
     parts.join("\n")
-}
-
-fn region_table(runs: &[RegionRun]) -> String {
-    let rows = runs.iter().map(|run| {
-        [
-            run.pid.to_string(),
-            format!("{}-{}", VirtAddr(run.start), VirtAddr(run.end)),
-            size(run.resident_bytes),
-            run.coverage.map_or("unknown".into(), |pages| format!("{pages}/512")),
-            run.state.clone(),
-        ]
-    });
-    table([">PID", "RANGE", ">RESIDENT", ">HOTNESS", "STATE"], rows)
 }

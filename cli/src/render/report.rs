@@ -1,6 +1,6 @@
 //! `report`.
 
-use super::format::{size, table};
+use super::format::{Column, size, table};
 use crate::workloads::{Report, Workload};
 
 fn name(workload: &Workload) -> String {
@@ -10,6 +10,32 @@ fn name(workload: &Workload) -> String {
     }
 }
 
+fn bloat(workload: &Workload) -> u64 {
+    workload.bloat_bytes.unwrap_or(0)
+}
+
+const GAIN_COLUMNS: &[Column<'_, Workload>] = &[
+    ("WOULD GAIN", &name),
+    ("MODE", &|it| it.mode.clone()),
+    (">RSS", &|it| size(it.resident_bytes)),
+    (">HOT ON 4K", &|it| size(it.hot_bytes)),
+    (">CPU TIME SAVED", &|it| {
+        it.gain_percent.map_or("unknown".into(), |gain| format!("{gain:.1}%"))
+    }),
+    (">CPUS SAVED", &|it| it.saved_cpus.map_or("unknown".into(), |cpus| format!("{cpus:.2}"))),
+];
+
+const SHRINK_COLUMNS: &[Column<'_, Workload>] = &[
+    ("WOULD SHRINK", &name),
+    ("MODE", &|it| it.mode.clone()),
+    (">RSS", &|it| size(it.resident_bytes)),
+    (">HUGE", &|it| size(it.huge_bytes)),
+    (">ZEROES", &|it| size(bloat(it))),
+    (">OF RSS", &|it| {
+        format!("{:.0}%", 100.0 * bloat(it) as f64 / it.resident_bytes.max(1) as f64)
+    }),
+];
+
 pub fn report(report: &Report) -> String {
     let mut text = String::from(
         "These are estimates from samples. Confirm one by trying it on that service.\n\n",
@@ -17,37 +43,13 @@ pub fn report(report: &Report) -> String {
     if report.would_gain.is_empty() {
         text += "No service is known to gain from huge pages. A new process takes a minute to measure.\n";
     } else {
-        let rows = report.would_gain.iter().map(|workload| {
-            [
-                name(workload),
-                workload.mode.clone(),
-                size(workload.resident_bytes),
-                size(workload.hot_bytes),
-                workload.gain_percent.map_or("unknown".into(), |gain| format!("{gain:.1}%")),
-                workload.saved_cpus.map_or("unknown".into(), |cpus| format!("{cpus:.2}")),
-            ]
-        });
-        text += &table(
-            ["WOULD GAIN", "MODE", ">RSS", ">HOT ON 4K", ">CPU TIME SAVED", ">CPUS SAVED"],
-            rows,
-        );
+        text += &table(&report.would_gain, GAIN_COLUMNS);
     }
     text += "\n";
     if report.would_shrink.is_empty() {
         text += "No bloat was found in huge pages.\n";
     } else {
-        let rows = report.would_shrink.iter().map(|workload| {
-            let bloat = workload.bloat_bytes.unwrap_or(0);
-            [
-                name(workload),
-                workload.mode.clone(),
-                size(workload.resident_bytes),
-                size(workload.huge_bytes),
-                size(bloat),
-                format!("{:.0}%", 100.0 * bloat as f64 / workload.resident_bytes.max(1) as f64),
-            ]
-        });
-        text += &table(["WOULD SHRINK", "MODE", ">RSS", ">HUGE", ">ZEROES", ">OF RSS"], rows);
+        text += &table(&report.would_shrink, SHRINK_COLUMNS);
         text += "Zeroes are freed under memory pressure in manage mode, or now by `hugepagectl reclaim`.\n";
     }
     if let neither @ 1.. = report.others - report.unsampled {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use hugepaged_api::{Status, VcpuGroup};
+use hugepaged_api::{RuleStatus, Status, VcpuGroup};
 
-use super::format::{limit, size, table};
+use super::format::{Column, limit, size, table};
 
 pub fn activity(status: &Status) -> String {
     match (status.paused, status.resumes_in_seconds) {
@@ -25,6 +25,16 @@ fn vcpu_group(number: usize, group: &VcpuGroup) -> String {
     format!("{number}: vCPUs {}{}", runs.collect::<Vec<_>>().join(","), node.unwrap_or_default())
 }
 
+const RULE_COLUMNS: &[Column<'_, RuleStatus>] = &[
+    ("RULE", &|it| it.name.clone()),
+    (">PROCESSES", &|it| match it.processes {
+        0 => "matches nothing".into(),
+        count => count.to_string(),
+    }),
+    (">HUGE", &|it| size(it.huge_bytes)),
+    (">MAX HUGE", &|it| limit(it.max_huge_bytes)),
+];
+
 pub fn status(status: &Status) -> String {
     let mut text = String::new();
     let mut line = |label: &str, value: String| text += &format!("{label:<11}{value}\n");
@@ -37,33 +47,20 @@ pub fn status(status: &Status) -> String {
     line("overhead", status.overhead_source.clone());
     let chosen_by = if status.policy == status.configured_policy { "" } else { " (auto)" };
     let per_second = if status.rate_bytes_per_second.is_some() { "/s" } else { "" };
-    line(
-        "policy",
-        format!(
-            "{}{chosen_by}, rate {}{per_second}",
-            status.policy,
-            limit(status.rate_bytes_per_second)
-        ),
-    );
+    let rate = limit(status.rate_bytes_per_second);
+    line("policy", format!("{}{chosen_by}, rate {rate}{per_second}", status.policy));
     line("tables", status.page_tables.clone());
+    let replicas = size(status.replica_bytes);
     match status.replicated_processes {
-        // An older daemon says nothing of them.
-        0 if status.replication.is_empty() => {}
         0 => line("replicas", status.replication.clone()),
-        count => {
-            line("replicas", format!("{} for {count} of the processes", size(status.replica_bytes)))
-        }
+        count => line("replicas", format!("{replicas} for {count} of the processes")),
     }
     (0..).zip(&status.vcpu_groups).for_each(|(number, it)| line("group", vcpu_group(number, it)));
-    line(
-        "processes",
-        format!("{} managed, {} observed", status.managed_processes, status.observed_processes),
-    );
+    let (managed, observed) = (status.managed_processes, status.observed_processes);
+    line("processes", format!("{managed} managed, {observed} observed"));
     line("huge", format!("{} of {}", size(status.huge_bytes), limit(status.max_huge_bytes)));
-    line(
-        "promoted",
-        format!("{}, adding {} of RSS", size(status.promoted_bytes), size(status.added_rss_bytes)),
-    );
+    let (promoted, added) = (size(status.promoted_bytes), size(status.added_rss_bytes));
+    line("promoted", format!("{promoted}, adding {added} of RSS"));
     if status.gigantic_bytes > 0 {
         line("gigantic", format!("{} of the huge memory", size(status.gigantic_bytes)));
     }
@@ -71,10 +68,8 @@ pub fn status(status: &Status) -> String {
         line("reserve", format!("{} held for faults", size(status.reserved_bytes)));
     }
     if status.demoted_bytes > 0 {
-        line(
-            "split",
-            format!("{}, freeing {}", size(status.demoted_bytes), size(status.freed_bytes)),
-        );
+        let (split, freed) = (size(status.demoted_bytes), size(status.freed_bytes));
+        line("split", format!("{split}, freeing {freed}"));
     }
     status.recovering.iter().for_each(|domain| line("recovering", domain.to_string()));
     if !status.refusals.is_empty() {
@@ -86,15 +81,7 @@ pub fn status(status: &Status) -> String {
     status.problems.iter().for_each(|problem| line("problem", problem.to_string()));
     status.warnings.iter().for_each(|warning| line("warning", warning.to_string()));
     if !status.rules.is_empty() {
-        let rows = status.rules.iter().map(|rule| {
-            let matches = if rule.processes == 0 {
-                "matches nothing".into()
-            } else {
-                rule.processes.to_string()
-            };
-            [rule.name.clone(), matches, size(rule.huge_bytes), limit(rule.max_huge_bytes)]
-        });
-        text += &format!("\n{}", table(["RULE", ">PROCESSES", ">HUGE", ">MAX HUGE"], rows));
+        text += &format!("\n{}", table(&status.rules, RULE_COLUMNS));
     }
     text
 }

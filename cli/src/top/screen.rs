@@ -93,23 +93,13 @@ fn table(view: &View, width: u16) -> Table<'static> {
             right(size(row.resident_bytes)),
             right(size(row.huge_bytes)).green(),
             right(size(row.hot_bytes)).yellow(),
-            right(or_dash(row.gain_percent.map(|gain| format!("{gain:.1}%")).as_ref())),
-            right(or_dash(row.bloat_bytes.map(Bytes).as_ref())),
+            right(or_dash(row.gain_percent.map(|gain| format!("{gain:.1}%")))),
+            right(or_dash(row.bloat_bytes.map(Bytes))),
             format!(" {}", or_dash(row.main_reason.as_ref())).into(),
         ];
         Row::new(cells.into_iter().take(shown))
     });
-    let widths = [
-        Length(7),
-        Fill(1),
-        Length(7),
-        Length(9),
-        Length(9),
-        Length(9),
-        Length(6),
-        Length(9),
-        Length(17),
-    ];
+    let widths = [7, 0, 7, 9, 9, 9, 6, 9, 17].map(|it| if it == 0 { Fill(1) } else { Length(it) });
     Table::new(rows, widths.into_iter().take(shown))
         .header(Row::new(headings.into_iter().take(shown)).bold())
         .row_highlight_style(Style::new().on_dark_gray().bold())

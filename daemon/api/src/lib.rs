@@ -112,7 +112,8 @@ pub struct Subject {
     pub unit: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
 #[serde(tag = "error", content = "parameters")]
 pub enum Error {
     #[serde(rename = "org.hugepaged.Control.Denied")]
@@ -120,6 +121,7 @@ pub enum Error {
     #[serde(rename = "org.hugepaged.Control.NoSuchProcess")]
     NoSuchProcess { message: String },
     #[serde(rename = "org.hugepaged.Control.ConfigRefused")]
+    #[error("{file}{}: {cause} (the old config stays in force)", line.map_or(String::new(), |it| format!(":{it}")))]
     ConfigRefused { file: Text, line: Option<usize>, cause: String },
     /// A pause or a resume is in force, but a restart may undo it.
     #[serde(rename = "org.hugepaged.Control.NotSaved")]
@@ -127,20 +129,3 @@ pub enum Error {
     #[serde(rename = "org.hugepaged.Control.Failed")]
     Failed { message: String },
 }
-
-impl std::fmt::Display for Error {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Denied { message }
-            | Self::NoSuchProcess { message }
-            | Self::NotSaved { message }
-            | Self::Failed { message } => f.write_str(message),
-            Self::ConfigRefused { file, line, cause } => {
-                let line = line.map(|line| format!(":{line}")).unwrap_or_default();
-                write!(f, "{file}{line}: {cause} (the old config stays in force)")
-            }
-        }
-    }
-}
-
-impl std::error::Error for Error {}

@@ -16,7 +16,11 @@ pub(crate) struct Key<T> {
     show: fn(&T) -> Option<Value>,
 }
 
+/// Each line is `"key" => field: Syntax,`, in `["table"]` sections or in none.
 macro_rules! keys {
+    ($([$table:literal] $($name:literal => $($field:ident).+: $syntax:expr,)*)+) => {
+        &[$(($table, keys!($($name => $($field).+: $syntax,)*)),)+]
+    };
     ($($name:literal => $($field:ident).+: $syntax:expr,)*) => {
         &[$(Key {
             name: $name,
@@ -33,104 +37,60 @@ const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
-pub(crate) const TABLES: &[(&str, &[Key<Config>])] = &[
-    (
-        "defaults",
-        keys! {
-            "mode" => defaults.mode: OneOf,
-        },
-    ),
-    (
-        "promotion",
-        keys! {
-            "policy" => settings.promotion.policy: OneOf,
-            "max_huge" => settings.promotion.max_huge: HugeSize,
-            "rate" => settings.promotion.bytes_per_second: PerSecond,
-            "min_resident" => defaults.min_resident: Percent,
-            "max_added_rss" => defaults.max_added_rss: Growth,
-            "min_overhead" => settings.promotion.min_overhead: Percent,
-            "override_never" => settings.promotion.override_never: Flag,
-            "reclaim" => settings.promotion.reclaim: Flag,
-            "fault" => settings.promotion.fault: OneOf,
-            "prezero_rate" => settings.promotion.zeroed_per_second: PerSecond,
-        },
-    ),
-    (
-        "sampling",
-        keys! {
-            "sampler" => mechanisms.sampler: OneOf,
-            "window" => settings.sampling.window: Period(millis(50)..=millis(60_000)),
-            "steady_interval" => settings.sampling.steady_interval: Period(millis(500)..=millis(3_600_000)),
-            "hot_pages" => settings.sampling.hot_pages: Count(1..=512),
-        },
-    ),
-    (
-        "overhead",
-        keys! {
-            "use_pmu" => mechanisms.use_pmu: Flag,
-            "walk_events" => mechanisms.walk_events: Optional(Events),
-            "walk_unit" => mechanisms.walk_unit: OneOf,
-            "cycles_event" => mechanisms.cycles_event: Event,
-            "cycles_per_walk" => settings.promotion.cycles_per_walk: Count(1..=10_000),
-        },
-    ),
-    (
-        "bloat",
-        keys! {
-            "high_watermark" => settings.bloat.high_watermark: Percent,
-            "low_watermark" => settings.bloat.low_watermark: Percent,
-            "psi_threshold" => settings.bloat.psi_threshold: Percent,
-            "min_zero" => settings.bloat.min_zero: Percent,
-        },
-    ),
-    (
-        "gigantic",
-        keys! {
-            "enabled" => settings.gigantic.enabled: Flag,
-            "compaction" => settings.gigantic.selection: OneOf,
-        },
-    ),
-    (
-        "coalesce",
-        keys! {
-            "enabled" => settings.coalesce.enabled: Flag,
-            "rate" => settings.coalesce.bytes_per_second: PerSecond,
-        },
-    ),
-    (
-        "page_tables",
-        keys! {
-            "migrate" => settings.page_tables.migrate: Flag,
-            "rate" => settings.page_tables.bytes_per_second: PerSecond,
-            "replicate" => defaults.replicates_tables: Flag,
-            "pool" => defaults.pools_tables: Flag,
-        },
-    ),
-    (
-        "guests",
-        keys! {
-            "listen" => guest_socket: PathOrOff,
-            "table_quota" => settings.guests.table_quota: Percent,
-            "trade" => settings.guests.trade: Flag,
-            "trade_rate" => settings.guests.traded_per_second: PerSecond,
-        },
-    ),
-    (
-        "hypervisor",
-        keys! {
-            "port" => hypervisor_port: PathOrOff,
-            "trade" => settings.hypervisor.trade: Flag,
-            "zero_free" => settings.hypervisor.zero_free: Flag,
-            "vcpu_groups" => settings.hypervisor.vcpu_groups: OneOf,
-        },
-    ),
-    (
-        "metrics",
-        keys! {
-            "listen" => metrics_address: Address,
-        },
-    ),
-];
+pub(crate) const TABLES: &[(&str, &[Key<Config>])] = keys! {
+    ["defaults"]
+    "mode" => defaults.mode: OneOf,
+    ["promotion"]
+    "policy" => settings.promotion.policy: OneOf,
+    "max_huge" => settings.promotion.max_huge: HugeSize,
+    "rate" => settings.promotion.bytes_per_second: PerSecond,
+    "min_resident" => defaults.min_resident: Percent,
+    "max_added_rss" => defaults.max_added_rss: Growth,
+    "min_overhead" => settings.promotion.min_overhead: Percent,
+    "override_never" => settings.promotion.override_never: Flag,
+    "reclaim" => settings.promotion.reclaim: Flag,
+    "fault" => settings.promotion.fault: OneOf,
+    "prezero_rate" => settings.promotion.zeroed_per_second: PerSecond,
+    ["sampling"]
+    "sampler" => mechanisms.sampler: OneOf,
+    "window" => settings.sampling.window: Period(millis(50)..=millis(60_000)),
+    "steady_interval" => settings.sampling.steady_interval: Period(millis(500)..=millis(3_600_000)),
+    "hot_pages" => settings.sampling.hot_pages: Count(1..=512),
+    ["overhead"]
+    "use_pmu" => mechanisms.use_pmu: Flag,
+    "walk_events" => mechanisms.walk_events: Optional(Events),
+    "walk_unit" => mechanisms.walk_unit: OneOf,
+    "cycles_event" => mechanisms.cycles_event: Event,
+    "cycles_per_walk" => settings.promotion.cycles_per_walk: Count(1..=10_000),
+    ["bloat"]
+    "high_watermark" => settings.bloat.high_watermark: Percent,
+    "low_watermark" => settings.bloat.low_watermark: Percent,
+    "psi_threshold" => settings.bloat.psi_threshold: Percent,
+    "min_zero" => settings.bloat.min_zero: Percent,
+    ["gigantic"]
+    "enabled" => settings.gigantic.enabled: Flag,
+    "compaction" => settings.gigantic.selection: OneOf,
+    ["coalesce"]
+    "enabled" => settings.coalesce.enabled: Flag,
+    "rate" => settings.coalesce.bytes_per_second: PerSecond,
+    ["page_tables"]
+    "migrate" => settings.page_tables.migrate: Flag,
+    "rate" => settings.page_tables.bytes_per_second: PerSecond,
+    "replicate" => defaults.replicates_tables: Flag,
+    "pool" => defaults.pools_tables: Flag,
+    ["guests"]
+    "listen" => guest_socket: PathOrOff,
+    "table_quota" => settings.guests.table_quota: Percent,
+    "trade" => settings.guests.trade: Flag,
+    "trade_rate" => settings.guests.traded_per_second: PerSecond,
+    ["hypervisor"]
+    "port" => hypervisor_port: PathOrOff,
+    "trade" => settings.hypervisor.trade: Flag,
+    "zero_free" => settings.hypervisor.zero_free: Flag,
+    "vcpu_groups" => settings.hypervisor.vcpu_groups: OneOf,
+    ["metrics"]
+    "listen" => metrics_address: Address,
+};
 
 pub(crate) const RULE: &[Key<Rule>] = keys! {
     "name" => name: Text::Name,

@@ -1,10 +1,12 @@
 //! `promote`, `demote`, `reclaim` and `compact`: starts the engine's job, and relays its progress.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use hugepaged_api::{Compact, Compaction, Error, Job, Progress};
 use hugepaged_policy::{
-    CompactionProgress, CompactionRequest, JobKind, JobProgress, JobRequest, Mode, Pause,
+    CompactionProgress, CompactionRequest, Event, JobKind, JobProgress, JobRequest, Mode, Notice,
+    Pause,
 };
 use hugepaged_types::{Bytes, Node, ProcessId};
 use serde::Serialize;
@@ -20,12 +22,6 @@ struct RunningJob {
     dry_run: bool,
     responder: Responder,
     progress_sent_at: Instant,
-}
-
-impl RunningJob {
-    fn new(processes: Vec<ProcessId>, dry_run: bool, responder: Responder) -> Self {
-        Self { processes, dry_run, responder, progress_sent_at: Instant::now() }
-    }
 }
 
 /// One job runs at a time.
@@ -45,35 +41,24 @@ impl Jobs {
         self.running.as_ref().map_or(&[], |job| &job.processes)
     }
 
-    /// Returns the request for the engine, or refuses the call.
-    pub fn start(
-        &mut self,
-        cx: &Context,
-        caller: Caller,
-        kind: JobKind,
-        job: &Job,
-        responder: Responder,
-    ) -> Option<JobRequest> {
-        match self.admit(cx, caller, kind, job) {
-            Ok(request) => {
-                self.running =
-                    Some(RunningJob::new(request.processes.clone(), request.dry_run, responder));
-                Some(request)
-            }
-            Err(error) => {
-                responder.refuse(error);
-                None
-            }
-        }
+    /// Takes on the job that `event` starts in the engine.
+    pub fn start(&mut self, event: &Event, responder: Responder) {
+        let (processes, dry_run) = match event {
+            Event::StartJob(job) => (job.processes.clone(), job.dry_run),
+            Event::StartCompaction(compaction) => (Vec::new(), compaction.dry_run),
+            _ => unreachable!("only these events start a job"),
+        };
+        let progress_sent_at = Instant::now();
+        self.running = Some(RunningJob { processes, dry_run, responder, progress_sent_at });
     }
 
-    fn admit(
+    pub fn admit(
         &self,
         cx: &Context,
         caller: Caller,
         kind: JobKind,
         job: &Job,
-    ) -> Result<JobRequest, Error> {
+    ) -> Result<Event, Error> {
         let dry_run = cx.dry_run || job.dry_run == Some(true);
         let found = caller.find(&cx.processes, &job.subject)?.into_iter();
         let processes: Vec<_> =
@@ -89,7 +74,7 @@ impl Jobs {
             "this kernel splits huge pages without freeing their zero pages; that takes Linux 6.12"
         } else {
             let max = job.max_bytes.map_or(Bytes::UNLIMITED, Bytes);
-            return Ok(JobRequest { kind, processes, max, dry_run });
+            return Ok(Event::StartJob(JobRequest { kind, processes, max, dry_run }));
         };
         Err(Error::Failed { message: message.into() })
     }
@@ -102,66 +87,33 @@ impl Jobs {
         }
     }
 
-    /// Returns the request for the engine, or refuses the call.
-    pub fn start_compaction(
-        &mut self,
-        cx: &Context,
-        compact: &Compact,
-        responder: Responder,
-    ) -> Option<CompactionRequest> {
+    pub fn admit_compaction(&self, cx: &Context, compact: &Compact) -> Result<Event, Error> {
         let dry_run = cx.dry_run || compact.dry_run == Some(true);
         let needs_shim = "this needs the patched kernel; --dry-run shows what it would do";
         let is_able = dry_run || cx.backend.features.can_reserve;
         if let Some(message) = self.blocked_reason(cx).or((!is_able).then_some(needs_shim)) {
-            responder.fail(message);
-            return None;
+            return Err(Error::Failed { message: message.into() });
         }
-        self.running = Some(RunningJob::new(Vec::new(), dry_run, responder));
-        Some(CompactionRequest {
+        Ok(Event::StartCompaction(CompactionRequest {
             gigabytes: compact.gigabytes,
             node: compact.node.map(Node),
             drop_cache: compact.drop_cache == Some(true),
             dry_run,
-        })
+        }))
     }
 
-    /// Returns true if this progress ends the running job.
-    pub fn relay_progress(&mut self, progress: &JobProgress) -> bool {
-        self.relay(progress.end.is_some(), |dry_run| Progress {
-            dry_run,
-            examined_bytes: progress.examined.0,
-            total_bytes: progress.total.0,
-            changed_bytes: progress.changed.0,
-            added_rss_bytes: progress.added.0,
-            freed_bytes: progress.freed.0,
-            skipped_bytes: progress
-                .skipped
-                .iter()
-                .map(|(reason, bytes)| ((*reason).into(), bytes.0))
-                .collect(),
-            stopped: progress.end.and_then(Result::err).map(Into::into),
-        })
-    }
-
-    /// Returns true if this progress ends the running job.
-    pub fn relay_compaction(&mut self, progress: &CompactionProgress) -> bool {
-        self.relay(progress.end.is_some(), |dry_run| {
-            let mut reply = Compaction {
-                dry_run,
-                made: progress.made.iter().map(|id| id.0).collect(),
-                copied_bytes: progress.copied.0,
-                dropped_cache_bytes: progress.dropped.0,
-                stopped: progress.end.and_then(Result::err).map(Into::into),
-                ..Compaction::default()
-            };
-            for (id, blocker) in &progress.blocked {
-                reply.blocked.entry(blocker.name().into()).or_default().push(id.0);
+    /// Passes a job's progress on to its client. Returns true if the job has ended.
+    pub fn relay(&mut self, notice: &Notice) -> bool {
+        match notice {
+            Notice::Job(it) => self.send(it.end.is_some(), |dry_run| job_reply(it, dry_run)),
+            Notice::Compaction(it) => {
+                self.send(it.end.is_some(), |dry_run| compaction_reply(it, dry_run))
             }
-            reply
-        })
+            _ => false,
+        }
     }
 
-    fn relay<T: Serialize>(&mut self, is_last: bool, reply: impl FnOnce(bool) -> T) -> bool {
+    fn send<T: Serialize>(&mut self, is_last: bool, reply: impl FnOnce(bool) -> T) -> bool {
         if is_last && let Some(job) = self.running.take() {
             job.responder.reply(reply(job.dry_run));
             return true;
@@ -175,5 +127,33 @@ impl Jobs {
             }
         }
         false
+    }
+}
+
+fn job_reply(progress: &JobProgress, dry_run: bool) -> Progress {
+    Progress {
+        dry_run,
+        examined_bytes: progress.examined.0,
+        total_bytes: progress.total.0,
+        changed_bytes: progress.changed.0,
+        added_rss_bytes: progress.added.0,
+        freed_bytes: progress.freed.0,
+        skipped_bytes: progress.skipped.iter().map(|(&why, it)| (why.into(), it.0)).collect(),
+        stopped: progress.end.and_then(Result::err).map(Into::into),
+    }
+}
+
+fn compaction_reply(progress: &CompactionProgress, dry_run: bool) -> Compaction {
+    let mut blocked = BTreeMap::<String, Vec<u32>>::new();
+    for (id, blocker) in &progress.blocked {
+        blocked.entry(blocker.name().into()).or_default().push(id.0);
+    }
+    Compaction {
+        dry_run,
+        made: progress.made.iter().map(|id| id.0).collect(),
+        copied_bytes: progress.copied.0,
+        dropped_cache_bytes: progress.dropped.0,
+        blocked,
+        stopped: progress.end.and_then(Result::err).map(Into::into),
     }
 }

@@ -13,7 +13,7 @@ mod server;
 mod status;
 mod transport;
 
-pub use call::{Call, Caller, Responder};
+pub use call::{Call, Responder};
 pub use estimate::{reply_after_estimate, start_estimate};
 pub use jobs::Jobs;
 pub use pause::{PauseChange, saved_pause};

@@ -4,6 +4,7 @@ use std::mem;
 
 use hugepaged_api::{Done, Error};
 use hugepaged_config::{Config, Source};
+use sd_notify::NotifyState;
 
 use super::call::Responder;
 use crate::context::Context;
@@ -82,7 +83,7 @@ impl Reloads {
         let refusal = response.as_ref().err().map(|error| format!("reload refused: {error}"));
         telemetry.health.renew(HealthCondition::ReloadRefused, refusal);
         telemetry.metrics.count_reload(response.is_ok());
-        self.systemd.ready();
+        self.systemd.notify(NotifyState::Ready);
         for responder in self.current.drain(..).flatten() {
             responder.respond(response.clone());
         }

@@ -27,7 +27,7 @@ fn replication(cx: &Context) -> &'static str {
     match cx.config.settings.hypervisor.vcpu_groups {
         _ if cx.backend.is_stock() => "unavailable: this needs the patched kernel",
         _ if !cx.backend.features.can_replicate => {
-            "unavailable: this kernel's patch cannot replicate"
+            "unavailable: this kernel lacks CONFIG_SPLIT_PMD_PTLOCKS"
         }
         _ if !cx.config.replicates_tables() => "off",
         _ if has_places => "on",

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use hugepaged_api::{Error, Job, Method, Metrics};
+use hugepaged_api::{Error, Method, Metrics};
 use hugepaged_config::Config;
 use hugepaged_policy::{Event, JobKind, Settings};
 
 use super::Daemon;
-use crate::control::{self, Call, Caller, PauseChange, ReadResult, Responder};
+use crate::control::{self, Call, PauseChange, ReadResult, Responder};
 use crate::process_table::RuleMatches;
 use crate::telemetry::health_checks;
 
@@ -18,6 +18,7 @@ impl Daemon {
             return;
         }
         let (cx, telemetry) = (&self.cx, &mut self.telemetry);
+        let admit = |kind, job| self.jobs.admit(cx, caller, kind, job);
         match method {
             Method::GetStatus {} => responder.reply(control::status(cx, telemetry)),
             Method::ListProcesses {} => responder.reply(control::list_processes(cx, caller)),
@@ -45,23 +46,21 @@ impl Daemon {
                 Err(message) => responder.fail(message),
             },
             Method::Resume {} => self.change_pause(PauseChange::resume(), responder),
-            Method::Promote(job) => self.start_job(caller, JobKind::Promote, &job, responder),
-            Method::Demote(job) => self.start_job(caller, JobKind::Demote, &job, responder),
-            Method::Reclaim(job) => {
-                self.start_job(caller, JobKind::SplitUnderused, &job, responder)
-            }
-            Method::Compact(compact) => {
-                if let Some(request) = self.jobs.start_compaction(cx, &compact, responder) {
-                    self.step(Event::StartCompaction(request));
-                }
-            }
+            Method::Promote(job) => self.start_job(admit(JobKind::Promote, &job), responder),
+            Method::Demote(job) => self.start_job(admit(JobKind::Demote, &job), responder),
+            Method::Reclaim(job) => self.start_job(admit(JobKind::SplitUnderused, &job), responder),
+            Method::Compact(it) => self.start_job(self.jobs.admit_compaction(cx, &it), responder),
         }
     }
 
-    fn start_job(&mut self, caller: Caller, kind: JobKind, job: &Job, responder: Responder) {
-        if let Some(request) = self.jobs.start(&self.cx, caller, kind, job, responder) {
-            self.update_watchers();
-            self.step(Event::StartJob(request));
+    fn start_job(&mut self, admitted: Result<Event, Error>, responder: Responder) {
+        match admitted {
+            Ok(event) => {
+                self.jobs.start(&event, responder);
+                self.update_watchers();
+                self.step(event);
+            }
+            Err(error) => responder.refuse(error),
         }
     }
 

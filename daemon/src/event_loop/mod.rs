@@ -13,38 +13,25 @@ use hugepaged_kernel::Backend;
 use hugepaged_kernel::claims::Claims;
 use hugepaged_kernel::host::ThpMode;
 use hugepaged_policy::{Command, Engine, Event, GroupSource, GuestRefusal, Host, Notice};
-use hugepaged_types::{FrameReply, ProcessId, Reply};
+use hugepaged_types::{FrameReply, ProcessId};
 use nix::sys::signal::Signal;
+use sd_notify::NotifyState;
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
 use crate::context::Context;
-use crate::control::{self, Call, Jobs, PauseFile, ReadResult, Reloads};
-use crate::discovery::{Discovery, ProcessTree, Scan};
+use crate::control::{self, Call, Jobs, PauseFile, Reloads};
+use crate::discovery::{Discovery, ProcessTree};
 use crate::executor::Executor;
 use crate::guest_channel::{Downlink, GuestMessage, Received, Uplink};
 use crate::launch::signals::Signals;
 use crate::launch::systemd::Systemd;
-use crate::mailbox::Mailbox;
+use crate::mailbox::{Delivery, Mailbox};
 use crate::monitor::{Monitor, Readings};
-use crate::process_table::{Matched, Matcher, ProcessTable};
+use crate::process_table::{Matcher, ProcessTable};
 use crate::telemetry::{Endpoint, Recorder, Scrape, Summary, Telemetry, health_checks};
 use crate::unix_socket::Listener;
 use crate::worker::Worker;
-
-enum Message {
-    Scanned(Scan),
-    Matched(Matched),
-    Monitored(Readings),
-    Replied((ProcessId, Reply)),
-    FramesReplied(FrameReply),
-    Called(Call),
-    Scraped(Scrape),
-    GuestConnected(UnixStream),
-    GuestSent(Received),
-    JobAbandoned,
-    ConfigRead(ReadResult),
-}
 
 /// What startup has prepared.
 pub struct Parts {
@@ -79,7 +66,7 @@ pub struct Daemon {
     uplink: Uplink,
     systemd: Systemd,
     calls: Mailbox<Call>,
-    inbox: mpsc::UnboundedReceiver<Message>,
+    inbox: mpsc::UnboundedReceiver<Delivery<Self>>,
     is_done: bool,
 }
 
@@ -87,36 +74,29 @@ impl Daemon {
     pub fn start(parts: Parts) -> Self {
         let (queue, inbox) = mpsc::unbounded_channel();
         let is_service = parts.tree.is_none();
+        let scans = Mailbox::new(&queue, Self::on_scan);
+        let configs = Mailbox::new(&queue, Self::on_config_read);
         let mut daemon = Self {
             executor: Executor {
                 backend: Arc::clone(&parts.backend),
-                replies: Mailbox::new(&queue, Message::Replied),
-                frame_replies: Mailbox::new(&queue, Message::FramesReplied),
+                replies: Mailbox::new(&queue, Self::on_reply),
+                frame_replies: Mailbox::new(&queue, Self::on_frame_reply),
             },
-            discovery: Discovery::start(
-                parts.tree,
-                parts.claims,
-                Mailbox::new(&queue, Message::Scanned),
-            ),
-            matcher: Matcher::new(parts.matcher, Mailbox::new(&queue, Message::Matched)),
-            monitor: Monitor::start(Mailbox::new(&queue, Message::Monitored)),
-            jobs: Jobs::new(Mailbox::new(&queue, |()| Message::JobAbandoned)),
-            reloads: Reloads::new(
-                parts.source,
-                parts.config_reader,
-                parts.systemd,
-                Mailbox::new(&queue, Message::ConfigRead),
-            ),
+            discovery: Discovery::start(parts.tree, parts.claims, scans),
+            matcher: Matcher::new(parts.matcher, Mailbox::new(&queue, Self::on_matched)),
+            monitor: Monitor::start(Mailbox::new(&queue, Self::on_readings)),
+            jobs: Jobs::new(Mailbox::new(&queue, |daemon, ()| daemon.step(Event::CancelJob))),
+            reloads: Reloads::new(parts.source, parts.config_reader, parts.systemd, configs),
             pause_file: parts.pause_file,
             telemetry: Telemetry::new(is_service, parts.summary),
-            endpoint: Endpoint::new(Mailbox::new(&queue, Message::Scraped)),
+            endpoint: Endpoint::new(Mailbox::new(&queue, Self::on_scrape)),
             downlink: Downlink::new(
-                Mailbox::new(&queue, Message::GuestConnected),
-                Mailbox::new(&queue, Message::GuestSent),
+                Mailbox::new(&queue, Self::on_guest),
+                Mailbox::new(&queue, Self::on_guest_line),
             ),
             uplink: Uplink::default(),
             systemd: parts.systemd,
-            calls: Mailbox::new(&queue, Message::Called),
+            calls: Mailbox::new(&queue, Self::on_call),
             inbox,
             is_done: false,
             cx: Context {
@@ -141,7 +121,7 @@ impl Daemon {
 
     pub async fn run(mut self, listener: Listener, signals: Signals) {
         self.serve(&listener, &signals).await;
-        self.systemd.stopping();
+        self.systemd.notify(NotifyState::Stopping);
         // Whoever waits for the summary finds the socket gone and the recording complete.
         drop(listener);
         self.telemetry.recorders.finish(self.cx.now()).await;
@@ -155,15 +135,15 @@ impl Daemon {
         let serving = control::serve(listener, self.calls.clone());
         tokio::pin!(serving);
         self.discovery.scan_now();
-        self.systemd.ready();
+        self.systemd.notify(NotifyState::Ready);
         let started = self.cx.started;
         while !self.is_done {
             let wake = self.cx.engine.next_wake().and_then(|time| started.checked_add(time.0));
             tokio::select! {
-                Some(message) = self.inbox.recv() => self.on_message(message),
+                Some(deliver) = self.inbox.recv() => deliver(self),
                 Ok(signal) = signals.next() => self.on_signal(signal),
                 () = tokio::time::sleep_until(wake.unwrap_or(started).into()), if wake.is_some() => self.step(Event::Tick),
-                _ = watchdog.tick(), if watchdog_interval.is_some() => self.systemd.alive(),
+                _ = watchdog.tick(), if watchdog_interval.is_some() => self.systemd.notify(NotifyState::Watchdog),
                 () = &mut serving => {}
             }
         }
@@ -195,44 +175,35 @@ impl Daemon {
     /// Telemetry sees every notice. A few are also for a client or a guest.
     fn on_notice(&mut self, notice: &Notice) {
         self.telemetry.on_notice(&self.cx, notice);
-        let mut has_job_ended = false;
         match notice {
             Notice::GuestRefused(id, refusal) => self.count_guest_refusal(*id, *refusal),
             Notice::VcpusLocated(id, nodes) => self.downlink.answer(*id, nodes),
-            Notice::Job(progress) => has_job_ended = self.jobs.relay_progress(progress),
-            Notice::Compaction(progress) => has_job_ended = self.jobs.relay_compaction(progress),
+            _ if self.jobs.relay(notice) => self.update_watchers(),
             _ => {}
-        }
-        if has_job_ended {
-            self.update_watchers();
         }
     }
 
-    fn on_message(&mut self, message: Message) {
-        match message {
-            Message::Scanned(scan) => self.on_scan(scan),
-            Message::Matched(matched) => self.on_matched(matched),
-            Message::Monitored(readings) => self.on_readings(readings),
-            Message::Replied((id, reply)) => self.on_reply(id, reply),
-            Message::FramesReplied(reply) => {
-                self.uplink.on_frame_reply(&reply);
-                health_checks::frames(&mut self.telemetry.health, &reply);
-                self.step(Event::FramesReplied(reply));
-            }
-            Message::Scraped(scrape) => _ = scrape.send(self.render_metrics()),
-            Message::GuestConnected(stream) => {
-                if let Err(refusal) = self.downlink.admit(&self.cx, stream) {
-                    self.telemetry.metrics.count_guest_refusal(refusal);
-                }
-            }
-            Message::GuestSent((id, message)) => match message {
-                Ok(GuestMessage::Tables(blocks)) => self.step(Event::GuestTables(id, blocks)),
-                Ok(GuestMessage::Homes(homes)) => self.step(Event::GuestHomes(id, homes)),
-                Err(refusal) => self.count_guest_refusal(id, refusal),
-            },
-            Message::JobAbandoned => self.step(Event::CancelJob),
-            Message::Called(call) => self.on_call(call),
-            Message::ConfigRead(result) => self.on_config_read(result),
+    fn on_frame_reply(&mut self, reply: FrameReply) {
+        self.uplink.on_frame_reply(&reply);
+        health_checks::frames(&mut self.telemetry.health, &reply);
+        self.step(Event::FramesReplied(reply));
+    }
+
+    fn on_scrape(&mut self, scrape: Scrape) {
+        let _ = scrape.send(self.render_metrics());
+    }
+
+    fn on_guest(&mut self, stream: UnixStream) {
+        if let Err(refusal) = self.downlink.admit(&self.cx, stream) {
+            self.telemetry.metrics.count_guest_refusal(refusal);
+        }
+    }
+
+    fn on_guest_line(&mut self, (id, line): Received) {
+        match line {
+            Ok(GuestMessage::Tables(blocks)) => self.step(Event::GuestTables(id, blocks)),
+            Ok(GuestMessage::Homes(homes)) => self.step(Event::GuestHomes(id, homes)),
+            Err(refusal) => self.count_guest_refusal(id, refusal),
         }
     }
 

@@ -74,7 +74,7 @@ impl Daemon {
         }
     }
 
-    pub(super) fn on_reply(&mut self, id: ProcessId, reply: Reply) {
+    pub(super) fn on_reply(&mut self, (id, reply): (ProcessId, Reply)) {
         if reply == Reply::Failed(Failure::Gone) {
             self.forget(id, Event::Replied(id, reply));
             self.discovery.forget(id);

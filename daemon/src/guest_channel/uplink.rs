@@ -16,8 +16,7 @@ use super::protocol::{self, GuestMessage, MAX_LINE_BYTES};
 use crate::health::{Health, HealthCondition};
 
 const INTERVAL: Duration = Duration::from_secs(2);
-/// An older host counts each question as malformed. So after this many unanswered turns, the
-/// guest asks only once in as many turns.
+/// After this many unanswered turns the guest warns, and asks only once in as many turns.
 const MAX_UNANSWERED: u32 = 5;
 
 struct Port {
@@ -111,9 +110,7 @@ impl Uplink {
 
     fn warning(&self) -> Option<&'static str> {
         if self.turns_unanswered > MAX_UNANSWERED {
-            Some(
-                "the host does not say where the vCPUs are: its daemon is older, or does not manage this machine",
-            )
+            Some("the host does not say where the vCPUs are: it may not manage this machine")
         } else {
             self.knows_no_vcpu
                 .then_some("the host finds no vCPU threads: QEMU needs -name debug-threads=on")

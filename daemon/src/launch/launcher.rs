@@ -18,14 +18,9 @@ const READY: u8 = 0;
 /// Sent by the launcher. A successful `exec` closes the channel instead.
 const EXEC_FAILED: u8 = 1;
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("cannot run {0}")]
 struct CannotRun(String);
-
-impl std::fmt::Display for CannotRun {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "cannot run {}", self.0)
-    }
-}
 
 /// The exit codes of `env` and `timeout`, which tell the daemon's failures from the command's.
 pub fn status_of_failure(error: &anyhow::Error, has_command: bool) -> i32 {

@@ -11,7 +11,11 @@ pub struct Systemd {
 }
 
 impl Systemd {
-    fn notify(self, states: &[NotifyState<'_>]) {
+    pub fn notify(self, state: NotifyState<'_>) {
+        self.send(&[state]);
+    }
+
+    fn send(self, states: &[NotifyState<'_>]) {
         if self.enabled
             && let Err(error) = sd_notify::notify(states)
         {
@@ -19,26 +23,14 @@ impl Systemd {
         }
     }
 
-    pub fn ready(self) {
-        self.notify(&[NotifyState::Ready]);
-    }
-
     pub fn reloading(self) {
         if let Ok(now) = NotifyState::monotonic_usec_now() {
-            self.notify(&[NotifyState::Reloading, now]);
+            self.send(&[NotifyState::Reloading, now]);
         }
     }
 
-    pub fn stopping(self) {
-        self.notify(&[NotifyState::Stopping]);
-    }
-
-    /// How often to call [`Self::alive`], if at all.
+    /// How often to send `Watchdog`, if at all.
     pub fn watchdog_interval(self) -> Option<Duration> {
         if self.enabled { sd_notify::watchdog_enabled().map(|limit| limit / 3) } else { None }
-    }
-
-    pub fn alive(self) {
-        self.notify(&[NotifyState::Watchdog]);
     }
 }

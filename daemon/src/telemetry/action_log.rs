@@ -35,16 +35,11 @@ pub struct ActionRecord {
 
 impl ActionRecord {
     pub fn of(notice: &Notice) -> Option<Self> {
-        let record = |process, action, reason, bytes, refusal: Option<Refusal>| Self {
-            process,
-            action,
-            reason,
-            outcome: refusal.map_or(DONE, Refusal::name),
-            span: None,
-            bytes,
-            rss_change: 0,
+        let record = |process, action, reason, bytes, outcome| {
+            let process = Some(process);
+            Self { process, action, reason, outcome, span: None, bytes, rss_change: 0 }
         };
-        let on_region = |process, action: Action, cause: Cause, region: Region, change: Bytes| {
+        let on_region = |process, action: Action, cause: Cause, region, change: Bytes, outcome| {
             let size = match action {
                 Action::Attach | Action::Detach => Bytes::GIGABYTE,
                 Action::Promote | Action::Demote | Action::Move => Bytes::REGION,
@@ -52,60 +47,34 @@ impl ActionRecord {
             Self {
                 span: Some(Span { start: region, end: Region(region.0 + size.whole_regions()) }),
                 rss_change: change.0.cast_signed() * if action == Action::Demote { -1 } else { 1 },
-                ..record(Some(process), action.name(), cause.name(), size, None)
+                ..record(process, action.name(), cause.name(), size, outcome)
             }
         };
         Some(match *notice {
             Notice::Acted { process, action, cause, result } => {
                 // The pages that a move reports were traded, and leave the RSS as it is.
                 let pages = if action == Action::Move { 0 } else { result.outcome.unwrap_or(0) };
-                Self {
-                    outcome: result.outcome.map_or_else(Refusal::name, |_| DONE),
-                    ..on_region(process, action, cause, result.region, Bytes::pages(pages))
-                }
+                let outcome = result.outcome.map_or_else(Refusal::name, |_| DONE);
+                on_region(process, action, cause, result.region, Bytes::pages(pages), outcome)
             }
-            Notice::WouldPromote { process, region, cause } => Self {
-                outcome: "dry-run",
-                ..on_region(process, Action::Promote, cause, region, Bytes::ZERO)
-            },
-            Notice::WouldFree { process, region, bytes } => Self {
-                outcome: "dry-run",
-                ..on_region(process, Action::Demote, Cause::Bloat, region, bytes)
-            },
+            Notice::WouldPromote { process, region, cause } => {
+                on_region(process, Action::Promote, cause, region, Bytes::ZERO, "dry-run")
+            }
+            Notice::WouldFree { process, region, bytes } => {
+                on_region(process, Action::Demote, Cause::Bloat, region, bytes, "dry-run")
+            }
             Notice::Moved { process, result } => {
-                let moved = Bytes::pages(result.placed());
-                let stayed = [
-                    (result.pinned, "pinned"),
-                    (result.unmovable, "unmovable"),
-                    (result.shared, "shared"),
-                    (result.busy, "busy"),
-                    (result.occupied, "occupied"),
-                ];
-                let obstacle =
-                    stayed.into_iter().find(|&(pages, _)| pages > 0 && moved == Bytes::ZERO);
-                Self {
-                    span: Some(Span::single(result.region)),
-                    outcome: obstacle.map_or(DONE, |(_, name)| name),
-                    ..record(
-                        Some(process),
-                        Action::Move.name(),
-                        Cause::Coalescing.name(),
-                        moved,
-                        None,
-                    )
-                }
+                let obstacle = result.obstacles().into_iter().find(|&(_, pages)| pages > 0);
+                let outcome = obstacle.filter(|_| result.placed() == 0).map_or(DONE, |it| it.0);
+                let (reason, moved) = (Cause::Coalescing.name(), Bytes::pages(result.placed()));
+                let span = Some(Span::single(result.region));
+                Self { span, ..record(process, Action::Move.name(), reason, moved, outcome) }
             }
             Notice::TablesMoved { process, ref result, to_pool } => {
-                let refusal =
-                    if result.tables == 0 { result.refusals.first().copied() } else { None };
+                let refusal = result.refusals.first().filter(|_| result.tables == 0);
+                let outcome = refusal.map_or(DONE, Named::name);
                 let reason = if to_pool { "pool" } else { "remote" };
-                record(
-                    Some(process),
-                    "migrate-tables",
-                    reason,
-                    Bytes::pages(result.tables),
-                    refusal,
-                )
+                record(process, "migrate-tables", reason, Bytes::pages(result.tables), outcome)
             }
             Notice::SecondLevelPlaced { process, placement, dropped } => {
                 let (action, reason) = match placement {
@@ -113,7 +82,7 @@ impl ActionRecord {
                     TablePlacement::Replicated => ("replicate-second-level", "wide"),
                     TablePlacement::Anywhere => ("drop-replicas", "unwanted"),
                 };
-                record(Some(process), action, reason, dropped, None)
+                record(process, action, reason, dropped, DONE)
             }
             Notice::Replicas { process, change, size } => {
                 let (action, reason, outcome) = match change {
@@ -121,12 +90,12 @@ impl ActionRecord {
                     ReplicaChange::Refused(why) => ("replicate-tables", "wide", why.name()),
                     ReplicaChange::Dropped(why) => ("drop-table-replicas", why.name(), DONE),
                 };
-                Self { outcome, ..record(Some(process), action, reason, size, None) }
+                record(process, action, reason, size, outcome)
             }
             Notice::MigratedToNode { process, result } => {
-                let refusal = (result.moved == 0).then_some(Refusal::Unmovable);
+                let outcome = if result.moved == 0 { Refusal::Unmovable.name() } else { DONE };
                 let (reason, moved) = (Cause::GuestTables.name(), Bytes::pages(result.moved));
-                record(Some(process), "move-to-node", reason, moved, refusal)
+                record(process, "move-to-node", reason, moved, outcome)
             }
             Notice::FaultSizeSet { process, size } => {
                 let action = match size {
@@ -135,10 +104,12 @@ impl ActionRecord {
                     Some(FaultSize::Gigantic) => "fault-1GiB",
                     None => "fault-default",
                 };
-                record(Some(process), action, "first-touch", Bytes::ZERO, None)
+                record(process, action, "first-touch", Bytes::ZERO, DONE)
             }
             Notice::Evacuated(step) => {
-                record(None, "evacuate", "compaction", step.copied, step.obstacle)
+                let (action, reason, bytes) = ("evacuate", "compaction", step.copied);
+                let outcome = step.obstacle.map_or(DONE, Refusal::name);
+                Self { process: None, action, reason, outcome, span: None, bytes, rss_change: 0 }
             }
             Notice::Fragmented { .. }
             | Notice::RecoveryStarted(_)

@@ -55,9 +55,9 @@ impl Device {
     /// Fails with `NotFound` on a stock kernel, and with `Unsupported` on another ABI version.
     pub fn open() -> io::Result<Self> {
         let file = File::options().read(true).write(true).open(PATH)?;
-        let mut info = abi::Info { size: size::<abi::Info>(), ..Default::default() };
-        // SAFETY: `info` states its own size, and holds no pointer.
-        unsafe { ioctl(&file, abi::IOC_INFO, &mut info) }?;
+        let info = abi::Info::default();
+        // SAFETY: `info` holds no pointer.
+        let info = unsafe { ioctl(&file, abi::IOC_INFO, info) }?;
         if info.abi_version != abi::ABI_VERSION {
             let message =
                 format!("{PATH} has ABI version {}, not {}", info.abi_version, abi::ABI_VERSION);
@@ -152,8 +152,7 @@ impl Device {
         max_copied: u32,
         flags: u32,
     ) -> io::Result<abi::Evacuate> {
-        let mut evacuate = abi::Evacuate {
-            size: size::<abi::Evacuate>(),
+        let evacuate = abi::Evacuate {
             flags,
             start: frames.start,
             end: frames.end,
@@ -162,9 +161,8 @@ impl Device {
             max_copied,
             ..Default::default()
         };
-        // SAFETY: `evacuate` states its own size and a part of `targets`, which is only read.
-        unsafe { ioctl(&self.file, abi::IOC_EVACUATE, &mut evacuate) }?;
-        Ok(evacuate)
+        // SAFETY: `evacuate` names a part of `targets`, which is only read.
+        unsafe { ioctl(&self.file, abi::IOC_EVACUATE, evacuate) }
     }
 
     /// Zeroes up to `max_blocks` more of the blocks held in `frames`. With none, it only counts.
@@ -179,11 +177,9 @@ impl Device {
 
     /// Moves the number of loose blocks on `node` towards `blocks`, and zeroes some.
     pub fn reserve(&self, node: i32, blocks: u32, max_zeroed: u32) -> io::Result<abi::Reserve> {
-        let size = size::<abi::Reserve>();
-        let mut reserve = abi::Reserve { size, node, blocks, max_zeroed, ..Default::default() };
-        // SAFETY: `reserve` states its own size, and holds no pointer.
-        unsafe { ioctl(&self.file, abi::IOC_RESERVE, &mut reserve) }?;
-        Ok(reserve)
+        let reserve = abi::Reserve { node, blocks, max_zeroed, ..Default::default() };
+        // SAFETY: `reserve` holds no pointer.
+        unsafe { ioctl(&self.file, abi::IOC_RESERVE, reserve) }
     }
 
     /// One for each gigabyte of physical address space, in order.
@@ -193,16 +189,15 @@ impl Device {
         let mut first = 0;
         while first < count {
             let rest = &mut gigabytes[first as usize..];
-            let mut frames = abi::Frames {
-                size: size::<abi::Frames>(),
+            let frames = abi::Frames {
                 first,
                 item_size: size::<abi::Gigabyte>(),
                 nr_items: self.at_most_one_call(rest.len()),
                 items: address(rest),
                 ..Default::default()
             };
-            // SAFETY: `frames` states its own size and a part of `rest`, which outlives the call.
-            unsafe { ioctl(&self.file, abi::IOC_FRAMES, &mut frames) }?;
+            // SAFETY: `frames` names a part of `rest`, which outlives the call.
+            let frames = unsafe { ioctl(&self.file, abi::IOC_FRAMES, frames) }?;
             first += progress(frames.nr_done, frames.nr_items)?;
         }
         Ok(gigabytes)
@@ -221,8 +216,7 @@ impl Device {
         let nr_items = self.at_most_one_call(limit);
         let mut tables = vec![abi::Table::default(); nr_items as usize];
         let mut histograms = vec![0; tables.len() * usize::from(nr_nodes)];
-        let mut census = abi::Tables {
-            size: size::<abi::Tables>(),
+        let census = abi::Tables {
             pidfd: pidfd.as_raw_fd(),
             item_size: size::<abi::Table>(),
             items: address(&mut tables),
@@ -233,8 +227,8 @@ impl Device {
             nr_nodes: nr_nodes.into(),
             ..Default::default()
         };
-        // SAFETY: `census` states its own size and the extents of both arrays, which outlive the call.
-        unsafe { ioctl(&self.file, abi::IOC_CENSUS, &mut census) }?;
+        // SAFETY: `census` names the extents of both arrays, which outlive the call.
+        let census = unsafe { ioctl(&self.file, abi::IOC_CENSUS, census) }?;
         tables.truncate(census.nr_done as usize);
         Ok(Census { tables, histograms, nr_nodes: nr_nodes.into(), next: census.next })
     }
@@ -317,11 +311,9 @@ impl Device {
 
     /// Zeroes up to `max_blocks` free blocks from `frame` on.
     pub fn scrub(&self, frame: u64, max_blocks: u32) -> io::Result<abi::Scrub> {
-        let size = size::<abi::Scrub>();
-        let mut scrub = abi::Scrub { size, next: frame, max_blocks, ..Default::default() };
-        // SAFETY: `scrub` states its own size, and holds no pointer.
-        unsafe { ioctl(&self.file, abi::IOC_SCRUB, &mut scrub) }?;
-        Ok(scrub)
+        let scrub = abi::Scrub { next: frame, max_blocks, ..Default::default() };
+        // SAFETY: `scrub` holds no pointer.
+        unsafe { ioctl(&self.file, abi::IOC_SCRUB, scrub) }
     }
 
     /// Sets what is given, and reports on the process's virtual machine and on each node's share of it.
@@ -332,8 +324,7 @@ impl Device {
         credit: Option<u32>,
     ) -> io::Result<(abi::Guest, Vec<abi::Share>)> {
         let mut shares = vec![abi::Share::default(); abi::GUEST_NODES as usize];
-        let mut guest = abi::Guest {
-            size: size::<abi::Guest>(),
+        let guest = abi::Guest {
             flags: placement.map_or(0, |_| abi::GUEST_PLACE)
                 | credit.map_or(0, |_| abi::GUEST_GRANT),
             pidfd: pidfd.as_raw_fd(),
@@ -344,8 +335,8 @@ impl Device {
             credit: credit.unwrap_or(0),
             ..Default::default()
         };
-        // SAFETY: `guest` states its own size and the extent of `shares`, which outlives the call.
-        unsafe { ioctl(&self.file, abi::IOC_GUEST, &mut guest) }?;
+        // SAFETY: `guest` names the extent of `shares`, which outlives the call.
+        let guest = unsafe { ioctl(&self.file, abi::IOC_GUEST, guest) }?;
         shares.truncate(guest.nr_done as usize);
         Ok((guest, shares))
     }
@@ -362,18 +353,15 @@ impl Device {
     }
 
     fn govern_with(&self, pidfd: BorrowedFd<'_>, flags: u32, blocks: u32) -> io::Result<u32> {
-        let mut govern =
-            abi::Govern { size: size::<abi::Govern>(), flags, pidfd: pidfd.as_raw_fd(), blocks };
-        // SAFETY: `govern` states its own size, and holds no pointer.
-        unsafe { ioctl(&self.file, abi::IOC_GOVERN, &mut govern) }?;
-        Ok(govern.blocks)
+        let govern = abi::Govern { flags, pidfd: pidfd.as_raw_fd(), blocks, size: 0 };
+        // SAFETY: `govern` holds no pointer.
+        Ok(unsafe { ioctl(&self.file, abi::IOC_GOVERN, govern) }?.blocks)
     }
 
     fn resize(&self, flags: u32, node: i32, blocks: u32) -> io::Result<u32> {
-        let mut resize = abi::Resize { size: size::<abi::Resize>(), flags, node, blocks };
-        // SAFETY: `resize` states its own size, and holds no pointer.
-        unsafe { ioctl(&self.file, abi::IOC_RESIZE_POOL, &mut resize) }?;
-        Ok(resize.blocks)
+        let resize = abi::Resize { flags, node, blocks, size: 0 };
+        // SAFETY: `resize` holds no pointer.
+        Ok(unsafe { ioctl(&self.file, abi::IOC_RESIZE_POOL, resize) }?.blocks)
     }
 
     fn list_pool(&self, flags: u32) -> io::Result<Vec<abi::Pooled>> {
@@ -381,8 +369,7 @@ impl Device {
         let mut items = vec![abi::Pooled::default(); self.info.max_items as usize];
         loop {
             let next = all.last().map_or(0, |last| Block::containing(Frame(last.frame)).0 + 1);
-            let mut frames = abi::Frames {
-                size: size::<abi::Frames>(),
+            let frames = abi::Frames {
                 flags,
                 first: next.try_into().map_err(io::Error::other)?,
                 item_size: size::<abi::Pooled>(),
@@ -390,8 +377,8 @@ impl Device {
                 items: address(&mut items),
                 ..Default::default()
             };
-            // SAFETY: `frames` states its own size and the extent of `items`, which outlives the call.
-            unsafe { ioctl(&self.file, abi::IOC_LIST_POOL, &mut frames) }?;
+            // SAFETY: `frames` names the extent of `items`, which outlives the call.
+            let frames = unsafe { ioctl(&self.file, abi::IOC_LIST_POOL, frames) }?;
             all.extend(items.iter().take(frames.nr_done as usize));
             if frames.nr_done < frames.nr_items {
                 return Ok(all);
@@ -406,8 +393,7 @@ impl Device {
         mut items: Vec<abi::Replica>,
         groups_by_cpu: &[u8],
     ) -> io::Result<Replicas> {
-        let mut call = abi::Replicate {
-            size: size::<abi::Replicate>(),
+        let call = abi::Replicate {
             pidfd: pidfd.as_raw_fd(),
             item_size: size::<abi::Replica>(),
             nr_items: self.at_most_one_call(items.len()),
@@ -416,9 +402,9 @@ impl Device {
             nr_cpus: groups_by_cpu.len().try_into().map_err(io::Error::other)?,
             ..call
         };
-        // SAFETY: `call` states its own size and the extents of both arrays, which outlive the
+        // SAFETY: `call` names the extents of both arrays, which outlive the
         // call. Only `items` is written.
-        unsafe { ioctl(&self.file, abi::IOC_REPLICATE, &mut call) }?;
+        let call = unsafe { ioctl(&self.file, abi::IOC_REPLICATE, call) }?;
         items.truncate(call.nr_done as usize);
         Ok(Replicas { status: call.status, items, next: VirtAddr(call.next) })
     }
@@ -433,8 +419,7 @@ impl Device {
     ) -> io::Result<(Vec<T>, VirtAddr)> {
         let nr_items = self.at_most_one_call(limit);
         let mut items = vec![T::zeroed(); nr_items as usize];
-        let mut scan = abi::Scan {
-            size: size::<abi::Scan>(),
+        let scan = abi::Scan {
             flags,
             pidfd: pidfd.as_raw_fd(),
             item_size: size::<T>(),
@@ -444,8 +429,8 @@ impl Device {
             end: addresses.end.0,
             ..Default::default()
         };
-        // SAFETY: `scan` states its own size and the extent of `items`, which outlives the call.
-        unsafe { ioctl(&self.file, request, &mut scan) }?;
+        // SAFETY: `scan` names the extent of `items`, which outlives the call.
+        let scan = unsafe { ioctl(&self.file, request, scan) }?;
         items.truncate(scan.nr_done as usize);
         Ok((items, VirtAddr(scan.next)))
     }
@@ -456,11 +441,9 @@ impl Device {
         Range { start, end }: Range<u64>,
         max_blocks: u32,
     ) -> io::Result<abi::Blocks> {
-        let size = size::<abi::Blocks>();
-        let mut blocks = abi::Blocks { size, start, end, max_blocks, ..Default::default() };
-        // SAFETY: `blocks` states its own size, and holds no pointer.
-        unsafe { ioctl(&self.file, request, &mut blocks) }?;
-        Ok(blocks)
+        let blocks = abi::Blocks { start, end, max_blocks, ..Default::default() };
+        // SAFETY: `blocks` holds no pointer.
+        unsafe { ioctl(&self.file, request, blocks) }
     }
 
     fn run_batches<T: Pod>(
@@ -471,18 +454,17 @@ impl Device {
         flags: u32,
     ) -> io::Result<()> {
         while !items.is_empty() {
-            let mut batch = abi::Batch {
-                size: size::<abi::Batch>(),
+            let batch = abi::Batch {
                 flags,
                 pidfd: pidfd.as_raw_fd(),
                 item_size: size::<T>(),
                 nr_items: self.at_most_one_call(items.len()),
                 items: address(items),
-                nr_done: 0,
+                ..Default::default()
             };
-            // SAFETY: `batch` states its own size and a part of `items`, which outlives the call.
+            // SAFETY: `batch` names a part of `items`, which outlives the call.
             // No request changes a byte of its target, so this is sound on our own memory too.
-            unsafe { ioctl(&self.file, request, &mut batch) }?;
+            let batch = unsafe { ioctl(&self.file, request, batch) }?;
             items = &mut items[progress(batch.nr_done, batch.nr_items)? as usize..];
         }
         Ok(())
@@ -515,10 +497,12 @@ fn address<T: Pod>(items: &mut [T]) -> u64 {
 }
 
 /// # Safety
-/// `argument` must be the structure that `request` takes, and state its own size. Any array that it
-/// names must be writable if the kernel writes it, and hold the items that it claims.
-unsafe fn ioctl<T: Pod>(file: &File, request: u32, argument: &mut T) -> io::Result<()> {
+/// `argument` must be the structure that `request` takes. Any array that it names must be writable
+/// if the kernel writes it, and hold the items that it claims.
+unsafe fn ioctl<T: Pod>(file: &File, request: u32, mut argument: T) -> io::Result<T> {
+    // Every argument starts with its own size.
+    bytemuck::bytes_of_mut(&mut argument)[..4].copy_from_slice(&size::<T>().to_ne_bytes());
     // SAFETY: the caller vouches for the extents, and any bytes make a valid `Pod`.
-    let result = unsafe { libc::ioctl(file.as_raw_fd(), request.into(), &raw mut *argument) };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    let result = unsafe { libc::ioctl(file.as_raw_fd(), request.into(), &raw mut argument) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(argument) }
 }

@@ -61,13 +61,8 @@ impl ActionCounts {
 
 fn by_label(counters: &IntCounterVec) -> BTreeMap<String, u64> {
     let families = counters.collect();
-    let labels = families
-        .iter()
-        .flat_map(|family| family.get_metric())
-        .flat_map(|metric| metric.get_label());
-    labels
-        .map(|label| (label.value().to_owned(), counters.with_label_values(&[label.value()]).get()))
-        .collect()
+    let labels = families.iter().flat_map(|it| it.get_metric()).flat_map(|it| it.get_label());
+    labels.map(|it| (it.value().into(), counters.with_label_values(&[it.value()]).get())).collect()
 }
 
 impl Metrics {
@@ -108,10 +103,8 @@ impl Metrics {
                     }
                     (Action::Move, Ok(traded)) => {
                         self.traded.inc_by(Bytes::pages(traded).0);
-                        self.count_move(
-                            cause.name(),
-                            Bytes::REGION.saturating_sub(Bytes::pages(traded)),
-                        );
+                        let copied = Bytes::REGION.saturating_sub(Bytes::pages(traded));
+                        self.count_move(cause.name(), copied);
                     }
                     (Action::Attach, Ok(_)) => self.attached.inc(),
                     (Action::Detach, Ok(_)) => {}
@@ -159,13 +152,8 @@ impl Metrics {
             ("moved", result.moved),
             ("exchanged", result.exchanged - result.displaced),
             ("exchanged-own", result.displaced),
-            ("pinned", result.pinned),
-            ("unmovable", result.unmovable),
-            ("busy", result.busy),
-            ("shared", result.shared),
-            ("occupied", result.occupied),
         ];
-        for (outcome, pages) in outcomes {
+        for (outcome, pages) in outcomes.into_iter().chain(result.obstacles()) {
             self.coalesced.with_label_values(&[outcome]).inc_by(pages.into());
         }
         self.count_move(Cause::Coalescing.name(), Bytes::pages(result.copied()));
