@@ -13,6 +13,8 @@ mod model;
 
 mod task;
 
+mod prelude;
+
 mod policies;
 
 mod admission;

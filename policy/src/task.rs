@@ -105,11 +105,8 @@ pub(crate) struct HostContext<'a> {
 
 impl HostContext<'_> {
     pub fn enter(&mut self, id: ProcessId) -> Option<ProcessContext<'_>> {
-        Some(ProcessContext {
-            process: self.processes.get_mut(&id)?,
-            host: self.host,
-            out: self.out,
-        })
+        let process = self.processes.get_mut(&id)?;
+        Some(ProcessContext { process, host: self.host, out: self.out })
     }
 }
 

@@ -54,7 +54,7 @@ impl Region {
 }
 
 /// The regions from `start` up to, not including, `end`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Span {
     pub start: Region,
     pub end: Region,

@@ -73,10 +73,6 @@ impl RunLengths {
         self.between + self.first.iter().chain(&self.last).count() as u64
     }
 
-    pub fn pages(&self) -> u64 {
-        self.pages
-    }
-
     /// The pages in the `count` longest runs. `count` is at most [`Self::KEPT`].
     pub fn pages_in_longest(&self, count: usize) -> u64 {
         let mut all = self.clone();
@@ -175,7 +171,7 @@ mod tests {
                 slice.iter().for_each(|&page| part.push(page));
                 whole.append(&part);
             }
-            assert_eq!((whole.count(), whole.pages()), (200, 20_100));
+            assert_eq!((whole.count(), whole.pages), (200, 20_100));
             assert_eq!(whole.pages_in_longest(32), (169..=200).sum::<u64>());
             assert_eq!(whole.pages_in_longest(128), (73..=200).sum::<u64>());
         }

@@ -7,11 +7,12 @@ use strum::{IntoStaticStr, VariantNames};
 use crate::{Bytes, Node, NodeSet, PAGES_PER_REGION, Region, Span};
 
 /// What the accessed bits of a region say.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Access {
     /// Pages touched since the bits were cleared. A huge page has one bit: all or none.
     Touched(u16),
     /// Reading the bits is costly, and was not requested.
+    #[default]
     NotRead,
     /// The bits cannot be read or cleared, or would miss accesses, such as a KVM guest's.
     Unknowable,
@@ -31,7 +32,7 @@ pub enum VmaExclusion {
 }
 
 /// One region of private anonymous memory. Counts are in 4 KiB pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RegionSample {
     pub region: Region,
     pub huge: bool,
@@ -61,24 +62,8 @@ pub struct RegionSample {
 }
 
 impl RegionSample {
-    /// A region of base pages that nothing else maps.
-    pub const fn private(region: Region, resident: u16, access: Access) -> Self {
-        Self {
-            region,
-            huge: false,
-            resident,
-            shared: 0,
-            merged: false,
-            swapped: 0,
-            locked: false,
-            edges: 0,
-            access,
-            exclusion: None,
-            node: None,
-            heads_gigabyte: false,
-            gigantic: false,
-            lazy_free: 0,
-        }
+    pub fn private(region: Region, resident: u16, access: Access) -> Self {
+        Self { region, resident, access, ..Self::default() }
     }
 
     /// The sample with `pages` of its resident pages counted as lazily freed.

@@ -103,6 +103,10 @@ pub struct Process {
     pub stranded_bytes: u64,
     /// The state that holds the most memory which is neither huge nor waiting.
     pub main_reason: Option<String>,
+    /// The scans of the process that have ended, each with its sampling windows.
+    pub scans: u64,
+    /// Scans have found no change for a while, and now come at their slowest.
+    pub steady: bool,
     pub overhead: Option<Overhead>,
     /// Absent before the first scan of the physical layout, and without the right to see frames.
     pub contiguity: Option<Contiguity>,

@@ -5,8 +5,8 @@ use hugepaged_policy::{
     Action, Command, CompactionRequest, Event, Host, JobRequest, Notice, Pause,
 };
 use hugepaged_types::{
-    Bytes, DomainId, FrameReply, FrameRequest, GuestBlock, MemoryReading, Node, PAGES_PER_REGION,
-    ProcessId, Region, RegionSample, Reply, Request, Span, VcpuNodes,
+    Bytes, DomainId, Footprint, FrameReply, FrameRequest, GuestBlock, MemoryReading, Node,
+    PAGES_PER_REGION, ProcessId, Region, RegionSample, Reply, Request, Span, VcpuNodes,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -155,13 +155,8 @@ impl Entry {
         };
         match self {
             Self::Replied(_, Reply::Scanned(scan)) => {
-                let footprint = scan.footprint;
-                let sizes = [
-                    footprint.anonymous,
-                    footprint.file,
-                    footprint.shared_memory,
-                    footprint.hugetlb,
-                ];
+                let Footprint { anonymous, file, shared_memory, hugetlb, .. } = scan.footprint;
+                let sizes = [anonymous, file, shared_memory, hugetlb];
                 (scan.span.start..=Region::END).contains(&scan.span.end)
                     && lie_in(&scan.regions, scan.span)
                     && scan.guest_ram.iter().all(|ram| (ram.start..=Region::END).contains(&ram.end))

@@ -53,6 +53,8 @@ fn row(cx: &Context, id: ProcessId, entry: &Entry, process: &ProcessReport) -> a
         shared_bytes: process.bytes_in(State::SharedMemory).0,
         huge_bytes: process.bytes_in(State::Huge).0,
         gigantic_bytes: process.gigantic.0,
+        scans: process.scans,
+        steady: process.is_steady,
         overhead: process.overhead.map(|overhead| api::Overhead {
             source: overhead.source.name().into(),
             percent: percent(overhead.current),

@@ -18,17 +18,15 @@ pub fn add_up(total: &mut BTreeMap<State, Bytes>, process: &ProcessReport) {
 
 /// The engine's report on a process, or its RSS under one state if the engine has not scanned it.
 pub fn account(report: &Report<'_>, id: ProcessId, entry: &Entry) -> ProcessReport {
-    report.process(id).filter(|process| process.resident() > Bytes::ZERO).unwrap_or_else(|| {
-        let state = match (entry.mode(), &entry.failure) {
-            (Mode::Ignore, _) => State::Ignored,
-            (_, Some(_)) => State::Unavailable,
-            (_, None) => State::Measuring,
-        };
-        ProcessReport {
-            bytes_by_state: BTreeMap::from([(state, entry.resident)]),
-            ..ProcessReport::default()
-        }
-    })
+    let process = report.process(id).unwrap_or_default();
+    let state = match (entry.mode(), &entry.failure) {
+        _ if process.resident() > Bytes::ZERO => return process,
+        (Mode::Ignore, _) => State::Ignored,
+        (_, Some(_)) => State::Unavailable,
+        (_, None) => State::Measuring,
+    };
+    let bytes_by_state = BTreeMap::from([(state, entry.resident)]);
+    ProcessReport { bytes_by_state, scans: process.scans, ..ProcessReport::default() }
 }
 
 /// The second-level tables on a vCPU's own node, as the mean over the vCPUs, and the total.

@@ -3,10 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_types::Bytes;
-
-use crate::interface::State;
-use crate::model::{HostState, ProcessState, Processes};
+use crate::prelude::*;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Account {

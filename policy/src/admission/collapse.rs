@@ -1,12 +1,11 @@
 //! Admits promotions.
 
-use hugepaged_types::{Bytes, Destination, PromotionRequest, Request};
+use hugepaged_types::{Destination, PromotionRequest};
 
 use super::budgets::Budgets;
 use super::requester::{Requester, Waiver};
-use crate::interface::{Cause, Notice, State};
 use crate::model::{Criteria, RegionRecord, Slot, Stage};
-use crate::task::ProcessContext;
+use crate::prelude::*;
 
 /// Promotions or splits that a requester queues at once. Few, so that a pause takes effect quickly.
 pub(crate) const ROUND_LIMIT: usize = 16;

@@ -1,13 +1,8 @@
 //! Admits 1 GiB pages. The huge pages that one is made of are admitted one by one, as any others.
 
-use std::time::Duration;
-
-use hugepaged_types::{Bytes, Region, Request};
-
 use super::budgets::Budgets;
 use super::requester::Requester;
-use crate::interface::{Cause, State};
-use crate::model::{HostState, ProcessState};
+use crate::prelude::*;
 
 const HUNG_AFTER: Duration = Duration::from_secs(60);
 

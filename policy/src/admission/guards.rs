@@ -1,12 +1,10 @@
 //! The guards that apply to a whole process.
 
-use hugepaged_types::{Bytes, Share};
-
 use super::budgets::Budgets;
 use super::requester::{Requester, Waiver};
-use crate::interface::{Mode, State};
-use crate::model::{Allowance, Criteria, HostState, ProcessState};
+use crate::model::{Allowance, Criteria};
 use crate::policies::Policy;
+use crate::prelude::*;
 
 /// How far a process's accessed bits may be disturbed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

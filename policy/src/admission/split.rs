@@ -1,11 +1,8 @@
 //! Admits splits.
 
-use hugepaged_types::{Region, Request};
-
 use super::guards::untouchable_reason;
-use crate::interface::{Cause, State};
-use crate::model::{HostState, ProcessState, RegionRecord, Stage};
-use crate::time::Time;
+use crate::model::{RegionRecord, Stage};
+use crate::prelude::*;
 
 /// An operator may split in any mode. Everybody else needs a managed process.
 fn is_allowed(cause: Cause, process: &ProcessState, host: &HostState) -> bool {

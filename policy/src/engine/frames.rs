@@ -1,19 +1,16 @@
 //! The tasks that work on frames, and their priority. To the scheduler they are one host task.
 
 use std::mem;
-use std::time::Duration;
 
-use hugepaged_types::{Census, FrameReply, FrameRequest, ProcessId, Reply};
+use hugepaged_types::{Census, FrameReply, FrameRequest};
 
-use crate::interface::{Cause, Command, CompactionRequest, Notice};
-use crate::model::HostState;
+use crate::interface::{Command, CompactionRequest};
 use crate::numa::{GroupPool, LatencyProbe, NodePool};
 use crate::physical::{
     Coalescer, Compactor, FrameCompletion, FrameContext, FrameTask, Plan, PudCollapser, Reserve,
     note_gigabytes,
 };
-use crate::task::{Change, Completion, HostContext, HostTask, ProcessContext};
-use crate::time::Time;
+use crate::prelude::*;
 use crate::virt::FreePageZeroing;
 
 #[derive(Debug, Default)]

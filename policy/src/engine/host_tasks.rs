@@ -17,13 +17,8 @@ pub(super) struct HostTasks {
 
 impl HostTasks {
     pub fn by_priority(&mut self) -> [&mut dyn HostTask; 5] {
-        [
-            &mut self.guest_tables,
-            &mut self.bloat,
-            &mut self.jobs,
-            &mut self.promoter,
-            &mut self.frames,
-        ]
+        let Self { guest_tables, bloat, jobs, promoter, frames, .. } = self;
+        [guest_tables, bloat, jobs, promoter, frames]
     }
 
     pub fn poll_due(&mut self, cx: &mut HostContext<'_>) {

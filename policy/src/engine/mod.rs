@@ -8,18 +8,15 @@ mod scheduler;
 
 use std::mem;
 
-use hugepaged_types::{ProcessId, ThpOverride};
+use hugepaged_types::ThpOverride;
 
 use self::scheduler::Scheduler;
 use crate::admission::cancel;
-use crate::interface::{
-    Cause, Command, Event, GroupSource, GuestRefusal, Mode, Notice, Pause, Settings,
-};
+use crate::interface::{Command, Event, GroupSource, GuestRefusal, Pause, Settings};
 use crate::model::VcpuGroup;
 use crate::numa::processes_with_replicators;
-use crate::task::Change;
+use crate::prelude::*;
 use crate::thp::update_overrides;
-use crate::time::Time;
 use crate::virt::GuestTables;
 
 pub use report::{GuestReport, ProcessReport, RangeReport, RegionReport, Report};

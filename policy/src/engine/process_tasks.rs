@@ -1,13 +1,9 @@
 //! The tasks of one process, and their priority.
 
-use hugepaged_types::{ProcessId, Request};
-
-use crate::model::{HostState, ProcessState};
 use crate::monitor::{BenefitEstimator, CounterRelease, LayoutReader, OverheadMeter, Sampler};
 use crate::numa::{PageTableMigrator, Replicator};
-use crate::task::{ProcessContext, ProcessTask};
+use crate::prelude::*;
 use crate::thp::{DensityCheck, OverrideSender, PartiallyMapped, ZeroFillCheck};
-use crate::time::Time;
 use crate::virt::{BlockNodes, SecondLevel};
 
 /// Tasks are fields, and rare ones are boxed, so that a process stays cheap when there are 10,000.
@@ -24,7 +20,7 @@ pub(super) struct ProcessTasks {
     density: DensityCheck,
     pub benefit: BenefitEstimator,
     overhead: OverheadMeter,
-    sampler: Sampler,
+    pub sampler: Sampler,
     pub layout: LayoutReader,
     pub migrator: Option<Box<PageTableMigrator>>,
 }

@@ -30,6 +30,8 @@ pub struct ProcessReport {
     pub added: Bytes,
     /// Released from huge pages that are not split yet. It is held, and not resident.
     pub stranded: Bytes,
+    pub scans: u64,
+    pub is_steady: bool,
     pub overhead: Option<Overhead>,
     pub locality: Option<Locality>,
     pub contiguity: Option<Contiguity>,
@@ -164,6 +166,8 @@ impl<'a> Report<'a> {
             gigantic: process.gigabytes.mapped_bytes(),
             added: process.added.known(&process.regions),
             stranded: tasks.partially_mapped.stranded(),
+            scans: tasks.sampler.passes,
+            is_steady: tasks.sampler.is_steady,
             overhead: process.mmu.overhead,
             locality: tasks.migrator.as_ref().and_then(|migrator| migrator.locality),
             contiguity: tasks.layout.contiguity,

@@ -3,15 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use hugepaged_types::{Failure, ProcessId, Reply};
+use hugepaged_types::Failure;
 
 use super::host_tasks::HostTasks;
 use super::process_tasks::ProcessTasks;
 use crate::admission::{cancel, settle};
-use crate::interface::{Cause, Command, Mode};
-use crate::model::{HostState, InFlight, ProcessState, Processes};
-use crate::task::{Change, Completion, HostContext, Outbox, ProcessContext, ProcessTask};
-use crate::time::Time;
+use crate::interface::Command;
+use crate::model::InFlight;
+use crate::prelude::*;
 
 /// Processes dispatched in one step. The rest are due at once in the next.
 const TIMER_LIMIT: usize = 1024;
@@ -146,15 +145,9 @@ impl Scheduler {
     /// The timer is the earliest time that one of the process's tasks is due.
     pub fn set_timer(&mut self, id: ProcessId) {
         let Some((entry, cx)) = self.enter(id) else { return };
-        let due = if cx.process.requests.in_flight.is_some() {
-            None
-        } else {
-            entry
-                .tasks
-                .by_priority()
-                .filter_map(|(_, task)| due_of(task, cx.process, cx.host))
-                .min()
-        };
+        let is_free = cx.process.requests.in_flight.is_none();
+        let tasks = entry.tasks.by_priority().take_while(|_| is_free);
+        let due = tasks.filter_map(|(_, task)| due_of(task, cx.process, cx.host)).min();
         if let Some(time) = mem::replace(&mut entry.timer, due) {
             self.timers.remove(&(time, id));
         }

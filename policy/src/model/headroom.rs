@@ -50,20 +50,11 @@ impl Headroom {
     ) {
         let mut earlier = std::mem::take(&mut self.domains);
         for reading in readings {
-            let (is_full, is_stalling) = earlier
-                .remove(&reading.domain)
-                .map_or((false, false), |d| (d.is_full, d.is_stalling));
-            let stalled = reading.stalled.unwrap_or_default();
-            self.domains.insert(
-                reading.domain,
-                Domain {
-                    usage: reading.usage,
-                    stalled,
-                    is_swapping: reading.is_swapping,
-                    is_full,
-                    is_stalling,
-                },
-            );
+            let MemoryReading { domain: id, usage, stalled, is_swapping } = *reading;
+            let (is_full, is_stalling) =
+                earlier.remove(&id).map_or((false, false), |it| (it.is_full, it.is_stalling));
+            let stalled = stalled.unwrap_or_default();
+            self.domains.insert(id, Domain { usage, stalled, is_swapping, is_full, is_stalling });
         }
         let vanished = earlier.into_iter().filter(|(_, domain)| domain.is_recovering());
         commands.extend(vanished.map(|(id, _)| Command::Emit(Notice::RecoveryEnded(id))));
@@ -149,10 +140,8 @@ impl Headroom {
                     if used + Bytes::REGION > ceiling {
                         return Err(State::MemoryPressure);
                     }
-                    allowance.tighten(
-                        ceiling.saturating_sub(used + Bytes::REGION),
-                        State::MemoryPressure,
-                    );
+                    let room = ceiling.saturating_sub(used + Bytes::REGION);
+                    allowance.tighten(room, State::MemoryPressure);
                 }
                 Usage::Unreadable => allowance.tighten(Bytes::ZERO, State::LimitUnreadable),
                 Usage::Unlimited => {}

@@ -23,7 +23,7 @@ pub struct Contiguity {
 }
 
 /// The private pages of one mapping.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Mapping {
     pub span: Span,
     /// From its first region that has any, to its last.
@@ -39,25 +39,16 @@ pub(crate) struct Mapping {
 
 impl Mapping {
     pub fn new(span: Span, first: Region) -> Self {
-        Self {
-            span,
-            extent: Span::single(first),
-            occupied: 0,
-            pages: 0,
-            offsets: BTreeMap::new(),
-            leaves: BTreeMap::new(),
-            regions_by_node: BTreeMap::new(),
-        }
+        Self { span, extent: Span::single(first), ..Self::default() }
     }
 
     pub fn add(&mut self, layout: &RegionLayout) {
         self.extent.end = layout.region.next();
         self.occupied += 1;
         self.pages += u64::from(layout.private);
-        layout
-            .node
-            .into_iter()
-            .for_each(|node| *self.regions_by_node.entry(node).or_default() += 1);
+        if let Some(node) = layout.node {
+            *self.regions_by_node.entry(node).or_default() += 1;
+        }
         let Some((block, pages)) = layout.home else { return };
         let offset = Offset::between(layout.region, block);
         if layout.gigantic && offset.is_gigabyte_start(layout.region) {

@@ -1,14 +1,8 @@
 //! What a process would gain from huge pages, and what splitting its own would free. This is
 //! sampled only while somebody asks, since it costs more than observing should.
 
-use std::time::Duration;
-
-use hugepaged_types::{Bytes, Reply, Request, Share};
-
-use crate::interface::State;
-use crate::model::{HostState, OverheadSource, ProcessState};
-use crate::task::{Completion, ProcessContext, ProcessTask};
-use crate::time::Time;
+use crate::model::OverheadSource;
+use crate::prelude::*;
 
 /// Enough for the first readings of the MMU overhead.
 pub const BENEFIT_ESTIMATE_TIME: Duration = Duration::from_secs(3);

@@ -1,14 +1,10 @@
 //! Reads where a process's pages lie in physical memory. A pass measures its contiguity, describes
 //! its mappings for anchoring, and finds the regions that are not at their anchors.
 
-use std::time::Duration;
+use hugepaged_types::{RegionLayout, RunLengths};
 
-use hugepaged_types::{Bytes, Region, RegionLayout, Reply, Request, RunLengths};
-
-use crate::interface::State;
-use crate::model::{Contiguity, HostState, Layout, Mapping, ProcessState};
-use crate::task::{Change, Completion, ProcessContext, ProcessTask};
-use crate::time::{DutyCycle, Time};
+use crate::model::{Contiguity, Layout, Mapping};
+use crate::prelude::*;
 
 /// Regions in one request: reading their frames costs ten times what a scan does.
 const SLICE_LIMIT: usize = 512;
@@ -89,7 +85,7 @@ impl ProcessTask for LayoutReader {
             process.layout.mappings = coalesces.then_some(pass.mappings);
             self.contiguity = Some(Contiguity {
                 runs: pass.runs.count(),
-                resident: Bytes::pages(pass.runs.pages()),
+                resident: Bytes::pages(pass.runs.pages),
                 in_longest_32: Bytes::pages(pass.runs.pages_in_longest(32)),
                 in_longest_128: Bytes::pages(pass.runs.pages_in_longest(128)),
             });

@@ -1,16 +1,12 @@
 //! The share of its time that a process loses to page walks, from counters or from a probe.
 
-use std::time::Duration;
-
-use hugepaged_types::{Bytes, Measurement, ProbeSample, Reply, Request, Share, WalkUnit};
+use hugepaged_types::{Measurement, ProbeSample, WalkUnit};
 use smart_default::SmartDefault;
 
 use super::benefit::is_estimating;
 use crate::admission::SamplingDepth;
-use crate::interface::Mode;
-use crate::model::{HostState, MmuLoad, Overhead, OverheadSource, ProcessState, RegionTable};
-use crate::task::{Change, Completion, ProcessContext, ProcessTask};
-use crate::time::Time;
+use crate::model::{MmuLoad, Overhead, OverheadSource, RegionTable};
+use crate::prelude::*;
 
 const PROBED_REGIONS: usize = 64;
 const FIRST_WINDOW: Duration = Duration::from_millis(4);

@@ -5,19 +5,16 @@
 //! small random share of the rest.
 
 use std::mem;
-use std::time::Duration;
 
-use hugepaged_types::{Access, Region, RegionSample, Reply, Request, ScanResult};
+use hugepaged_types::{Access, RegionSample, ScanResult};
 use smart_default::SmartDefault;
 
 use crate::admission::SamplingDepth;
 use crate::interface::Sampling;
 use crate::model::{
-    Criteria, HostState, OpenWindow, ProcessState, RegionRecord, SCAN_LIMIT, SampleWindows,
-    TOP_BUCKET, bucket_of,
+    Criteria, OpenWindow, RegionRecord, SCAN_LIMIT, SampleWindows, TOP_BUCKET, bucket_of,
 };
-use crate::task::{Completion, ProcessContext, ProcessTask};
-use crate::time::{DutyCycle, Time};
+use crate::prelude::*;
 
 /// Regions in one window. This bounds the work of a step.
 const WINDOW_LIMIT: usize = 2048;
@@ -50,6 +47,9 @@ enum Phase {
 
 #[derive(Debug, SmartDefault)]
 pub(crate) struct Sampler {
+    /// The passes that have ended, and whether they now come at their slowest.
+    pub passes: u64,
+    pub is_steady: bool,
     #[default(Phase::Idle)]
     phase: Phase,
     due: Time,
@@ -232,6 +232,8 @@ impl Sampler {
         let steady = host.steady_interval().max(fast).max(STEADY_DUTY.idle_after(self.cost));
         let next = if mem::take(&mut self.has_seen_change) { fast } else { self.interval * 2 };
         self.interval = next.clamp(fast, steady);
+        self.is_steady = self.interval == steady;
+        self.passes += 1;
         self.alert_passes = self.alert_passes.saturating_sub(1);
         self.phase = Phase::Idle;
         self.cursor = Region::FIRST;

@@ -1,14 +1,12 @@
 //! Times cache lines between a guest's vCPUs, round after round, and regroups them after each.
 
-use std::time::Duration;
-
 use hugepaged_types::{Cpu, FrameReply, FrameRequest, Transfer};
 
 use super::grouping::{group_by_latency, pairs_to_time};
 use super::replica_target::{processes_with_replicators, replicas_blocked_reason};
 use crate::interface::GroupSource;
 use crate::physical::{FrameCompletion, FrameContext, FrameTask};
-use crate::time::{DutyCycle, Time};
+use crate::prelude::*;
 
 const BATCH: usize = 64;
 /// Two threads spin, so timing uses 1% of a core, and 10% until there are groups at all.

@@ -1,16 +1,11 @@
 //! Keeps a process's page tables on the node of what they map (section 3.2 of vMitosis), and in a
 //! guest brings those of a chosen process into the pool.
 
-use std::time::Duration;
+use hugepaged_types::{Level, NodeSet, Table, TableCensus, TableCursor, TableMove};
 
-use hugepaged_types::{
-    Bytes, Level, Node, NodeSet, Reply, Request, Table, TableCensus, TableCursor, TableMove,
-};
-
-use crate::interface::{Notice, Width};
-use crate::model::{HostState, NumaPlacement, ProcessState, TableHomes};
-use crate::task::{Change, Completion, ProcessContext, ProcessTask};
-use crate::time::{DutyCycle, Failures, Time};
+use crate::interface::Width;
+use crate::model::{NumaPlacement, TableHomes};
+use crate::prelude::*;
 
 /// Tables in one request.
 const BATCH: usize = 64;

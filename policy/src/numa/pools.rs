@@ -4,14 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use hugepaged_types::{FrameReply, FrameRequest, Group, GroupResize, Node, PAGES_PER_REGION};
+use hugepaged_types::{FrameReply, FrameRequest, Group, GroupResize, PAGES_PER_REGION};
 use smart_default::SmartDefault;
 
 use super::replica_target::{processes_with_replicators, target_of};
-use crate::model::ProcessState;
 use crate::physical::{FrameCompletion, FrameContext, FrameTask};
-use crate::task::Change;
-use crate::time::{Backoff, Time};
+use crate::prelude::*;
 
 const BLOCK_PAGES: u64 = PAGES_PER_REGION as u64;
 

@@ -1,12 +1,10 @@
 //! Weighs what replicas cost against an estimate of what they save.
 
-use std::time::Duration;
-
-use hugepaged_types::{Replica, Share};
+use hugepaged_types::Replica;
 
 use crate::interface::ReplicaUpkeep;
 use crate::model::MmuLoad;
-use crate::time::Time;
+use crate::prelude::*;
 
 const FAULT_SECONDS: f64 = 1e-6;
 const FLUSH_SECONDS: f64 = 1e-7;

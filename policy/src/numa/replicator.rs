@@ -2,18 +2,13 @@
 //! (section 3.3 of vMitosis).
 
 use std::mem;
-use std::time::Duration;
 
-use hugepaged_types::{
-    Bytes, Replica, ReplicaCensus, ReplicaLayout, ReplicaRequest, Reply, Request, VirtAddr,
-};
+use hugepaged_types::{Replica, ReplicaCensus, ReplicaLayout, ReplicaRequest, VirtAddr};
 
 use super::replica_cost::CostBalance;
 use super::replica_target::{ReplicaTarget, replica_limit, replicas_blocked_reason, target_of};
-use crate::interface::{GroupSource, Notice, ReplicaChange, ReplicaState, ReplicaUpkeep};
-use crate::model::{HostState, ProcessState};
-use crate::task::{Change, Completion, ProcessContext, ProcessTask};
-use crate::time::{Backoff, Time};
+use crate::interface::{GroupSource, ReplicaChange, ReplicaState, ReplicaUpkeep};
+use crate::prelude::*;
 
 const QUERY_INTERVAL: Duration = Duration::from_secs(2);
 /// Each time that replicas have lasted this long, one earlier failure is forgiven.

@@ -3,15 +3,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
-use std::time::Duration;
 
-use hugepaged_types::{Bytes, FrameRequest, MoveRequest, ProcessId, Reply, Request, Span};
+use hugepaged_types::{FrameRequest, MoveRequest, Span};
 
 use super::task::{FrameContext, FrameTask, RETRY};
-use crate::interface::{Cause, Notice};
-use crate::model::{Mapping, ProcessState};
-use crate::task::{Change, ProcessContext};
-use crate::time::{Failures, Time};
+use crate::model::Mapping;
+use crate::prelude::*;
 
 /// A mapping must last this long to be worth an anchor.
 const MIN_AGE: Duration = Duration::from_secs(3);

@@ -2,12 +2,8 @@
 //! each region into its block, and maps them as one. Whatever is done by then stays a huge page.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
-use hugepaged_types::{
-    Bytes, FrameRequest, Named, Node, Placement, ProcessId, REGIONS_PER_GIGABYTE, Refusal, Region,
-    Reply, Request, ScanResult,
-};
+use hugepaged_types::{FrameRequest, Named, Placement, REGIONS_PER_GIGABYTE, ScanResult};
 
 use super::coalescing::COALESCING_LEAD;
 use super::evacuation::Evacuation;
@@ -17,11 +13,9 @@ use crate::admission::{
     Budgets, ROUND_LIMIT, Requester, admit_collapse, admit_pud_collapse, admit_pud_split,
     may_continue_pud, pud_blocked_reason,
 };
-use crate::interface::{Cause, State};
-use crate::model::{Anchor, HostState, ProcessState};
+use crate::model::Anchor;
 use crate::policies::{Candidate, next_in_line};
-use crate::task::ProcessContext;
-use crate::time::Time;
+use crate::prelude::*;
 
 /// How long regions may fail to move before their gigabyte is given up.
 const TIMEOUT: Duration = Duration::from_secs(6);

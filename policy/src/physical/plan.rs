@@ -3,15 +3,13 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
-use hugepaged_types::{Bytes, Census, Gigabyte, GigabyteId, Node, Refusal};
+use hugepaged_types::{Census, Gigabyte, GigabyteId};
 
 use super::anchors::Anchors;
 use super::phys_map::PhysMap;
 use crate::interface::{Blocker, Selection};
-use crate::model::HostState;
-use crate::time::{DutyCycle, Failures, Time};
+use crate::prelude::*;
 
 /// A count of physical memory serves at least this long, and counting uses at most 5% of a core.
 const CENSUS_LIFE: Duration = Duration::from_secs(2);

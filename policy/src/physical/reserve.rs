@@ -1,17 +1,13 @@
 //! Keeps zeroed memory ready for the faults that are expected (section 3.1 of HawkEye).
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use hugepaged_types::{
-    Bytes, FaultSize, FrameReply, FrameRequest, Node, REGIONS_PER_GIGABYTE, ReservedBlocks,
-};
+use hugepaged_types::{FaultSize, FrameReply, FrameRequest, REGIONS_PER_GIGABYTE, ReservedBlocks};
 
 use super::evacuation::Evacuation;
 use super::plan::Constraints;
 use super::task::{FrameCompletion, FrameContext, FrameTask};
-use crate::interface::Notice;
-use crate::time::{Backoff, Time};
+use crate::prelude::*;
 
 /// Blocks zeroed by one request.
 const STEP_BLOCKS: u16 = 16;

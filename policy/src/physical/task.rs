@@ -1,13 +1,9 @@
 //! A task whose requests concern frames rather than a process. One such request is in flight at a time.
 
-use std::time::Duration;
-
 use hugepaged_types::{FrameReply, FrameRequest};
 
 use super::plan::Plan;
-use crate::model::{HostState, Processes};
-use crate::task::{Change, Completion, Outbox};
-use crate::time::Time;
+use crate::prelude::*;
 
 pub(super) const RETRY: Duration = Duration::from_millis(250);
 

@@ -3,15 +3,12 @@
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::time::Duration;
 
-use hugepaged_types::{Bytes, ProcessId, Refusal, Region, Reply, Request, ZeroCount};
+use hugepaged_types::ZeroCount;
 
 use crate::admission::{admit_split, freed_by};
-use crate::interface::{Cause, Notice, State};
-use crate::model::{HostState, RegionRecord, RegionTable, SCAN_LIMIT, Stage};
-use crate::task::{Change, HostContext, HostTask, ProcessContext};
-use crate::time::{Backoff, Time};
+use crate::model::{RegionRecord, RegionTable, SCAN_LIMIT, Stage};
+use crate::prelude::*;
 
 /// Huge pages searched by one request.
 pub(super) const SEARCH_BATCH: usize = 32;

@@ -1,13 +1,11 @@
 //! Overrides the host's THP settings for a process, on the patched kernel: the page size that its
 //! faults get, whether khugepaged may collapse it, and where its page tables come from.
 
-use hugepaged_types::{Bytes, FaultSize, Reply, Request, ThpOverride};
+use hugepaged_types::{FaultSize, ThpOverride};
 
 use crate::admission::{Budgets, Requester};
-use crate::interface::{FaultChoice, Mode, Notice};
-use crate::model::{HostState, ProcessState};
-use crate::task::{Change, Completion, HostContext, ProcessContext, ProcessTask};
-use crate::time::Time;
+use crate::interface::FaultChoice;
+use crate::prelude::*;
 
 /// Faults count against a budget only once a scan sees them, so `auto` stops this far before its end.
 const BUDGET_MARGIN: Bytes = Bytes::GIGABYTE;

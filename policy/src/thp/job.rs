@@ -1,20 +1,16 @@
 //! `hugepagectl promote`, `demote` and `reclaim`: one-off jobs over the processes that an operator names.
 
 use std::mem;
-use std::time::Duration;
 
-use hugepaged_types::{Bytes, Named, ProcessId, Refusal, Region, Reply, Request, ZeroCount};
+use hugepaged_types::{Named, ZeroCount};
 
 use super::bloat::SEARCH_BATCH;
 use crate::admission::{
     Budgets, ROUND_LIMIT, Requester, admit_collapse, admit_split, cancel, split_blocked_reason,
 };
-use crate::interface::{Cause, JobKind, JobProgress, JobRequest, Mode, Notice, State};
-use crate::model::{
-    HostState, ProcessState, Processes, RegionRecord, RegionTable, SCAN_LIMIT, Slot, Stage,
-};
-use crate::task::{HostContext, HostTask, ProcessContext};
-use crate::time::Time;
+use crate::interface::{JobKind, JobProgress, JobRequest};
+use crate::model::{RegionRecord, RegionTable, SCAN_LIMIT, Slot, Stage};
+use crate::prelude::*;
 
 const RETRY: Duration = Duration::from_millis(100);
 

@@ -6,15 +6,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter;
-use std::time::Duration;
 
-use hugepaged_types::{ActionResult, Bytes, Refusal, Region, Reply, Request, ScanResult};
+use hugepaged_types::{ActionResult, ScanResult};
 
 use crate::admission::{admit_partial_split, admit_split};
-use crate::interface::Cause;
-use crate::model::{HostState, ProcessState, RegionTable, SCAN_LIMIT};
-use crate::task::{Completion, ProcessContext, ProcessTask};
-use crate::time::{Backoff, DutyCycle, Time};
+use crate::model::{RegionTable, SCAN_LIMIT};
+use crate::prelude::*;
 
 /// Regions in one request.
 const BATCH: usize = 64;

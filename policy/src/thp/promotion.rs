@@ -1,17 +1,12 @@
 //! Promotion rounds: the policy ranks the processes, and admission decides each region.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
-
-use hugepaged_types::{Bytes, ProcessId, Reply};
 
 use super::rebalance::rebalance;
 use crate::admission::{Budgets, ROUND_LIMIT, Requester, admit_collapse};
-use crate::interface::Cause;
-use crate::model::{HostState, OverheadSource, ProcessState};
+use crate::model::OverheadSource;
 use crate::policies::{Candidate, Policy, next_in_line};
-use crate::task::{Change, HostContext, HostTask, ProcessContext};
-use crate::time::Time;
+use crate::prelude::*;
 
 /// Queued regions that one round may find to be no longer eligible.
 const REJECTION_LIMIT: usize = 4096;

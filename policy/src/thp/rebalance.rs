@@ -2,15 +2,10 @@
 //! process with a better claim.
 
 use std::cmp::Reverse;
-use std::time::Duration;
-
-use hugepaged_types::{Bytes, ProcessId};
 
 use crate::admission::{Budgets, ROUND_LIMIT, Requester, admit_split};
-use crate::interface::{Cause, State};
-use crate::model::{HostState, ProcessState};
 use crate::policies::{Candidate, Policy, next_in_line};
-use crate::task::HostContext;
+use crate::prelude::*;
 
 /// A claim must last this long, so that a short burst or one odd reading moves nothing.
 const PERSISTENCE: Duration = Duration::from_secs(2);

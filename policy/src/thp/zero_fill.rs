@@ -3,15 +3,9 @@
 //! This runs only while `max_added_rss` holds something back, or has been overrun because the
 //! process has shrunk. Then the emptiest huge pages are split.
 
-use std::time::Duration;
-
-use hugepaged_types::{Bytes, Region, Reply, Request};
-
 use crate::admission::admit_split;
-use crate::interface::{Cause, State};
-use crate::model::{HostState, ProcessState, SCAN_LIMIT};
-use crate::task::{Change, Completion, ProcessContext, ProcessTask};
-use crate::time::{DutyCycle, Time};
+use crate::model::SCAN_LIMIT;
+use crate::prelude::*;
 
 /// Huge pages counted by one request, and split by one.
 const BATCH: usize = 32;

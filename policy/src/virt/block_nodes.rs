@@ -2,14 +2,12 @@
 //! nodes that it names (section 3.3.3 of vMitosis). The guest is not trusted.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use hugepaged_types::{Bytes, GuestBlock, Node, NodeSet, Region, Reply, Request};
+use hugepaged_types::{GuestBlock, NodeSet};
 
-use crate::interface::{GuestRefusal, Notice};
-use crate::model::{Guest, HostState, ProcessState};
-use crate::task::{Completion, ProcessContext, ProcessTask};
-use crate::time::{Backoff, Time};
+use crate::interface::GuestRefusal;
+use crate::model::Guest;
+use crate::prelude::*;
 
 /// However often a guest asks, its threads are read no more often than this.
 const MIN_QUERY_INTERVAL: Duration = Duration::from_secs(1);

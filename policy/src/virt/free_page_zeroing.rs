@@ -1,13 +1,10 @@
 //! Zeroes a guest's free memory, so that its host can take that back with no balloon (section 3.1
 //! of HawkEye).
 
-use std::time::Duration;
+use hugepaged_types::{Block, FrameReply, FrameRequest};
 
-use hugepaged_types::{Block, Bytes, FrameReply, FrameRequest};
-
-use crate::interface::Notice;
 use crate::physical::{FrameCompletion, FrameContext, FrameTask};
-use crate::time::{DutyCycle, Time};
+use crate::prelude::*;
 
 const STEP_BLOCKS: u16 = 16;
 /// A sweep reads all free memory, so it waits until this much has been freed.

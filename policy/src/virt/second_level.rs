@@ -1,16 +1,10 @@
 //! Keeps a guest's second-level tables where its vCPUs run: migrated for a thin one, and replicated
 //! for a wide one (sections 3.2 and 3.3.1 of vMitosis). It also renews the guest's credit to trade.
 
-use std::time::Duration;
+use hugepaged_types::{GuestCensus, GuestRequest, NodeShare, TablePlacement};
 
-use hugepaged_types::{
-    Bytes, GuestCensus, GuestRequest, NodeShare, Reply, Request, TablePlacement,
-};
-
-use crate::interface::{Guests, Notice, Width};
-use crate::model::{HostState, ProcessState};
-use crate::task::{Completion, ProcessContext, ProcessTask};
-use crate::time::{Failures, Time};
+use crate::interface::{Guests, Width};
+use crate::prelude::*;
 
 /// The time between two queries of a guest that trades. Its credit is this long's worth of the rate.
 const CREDIT_PERIOD: Duration = Duration::from_secs(1);

@@ -2,15 +2,13 @@
 //! guest names them, and is not trusted.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
-use hugepaged_types::{GuestBlock, ProcessId, Region, Reply, Span};
+use hugepaged_types::{GuestBlock, Span};
 
 use crate::admission::{Budgets, ROUND_LIMIT, Requester, admit_collapse};
-use crate::interface::{Cause, GuestRefusal, Notice};
-use crate::model::{HostState, ProcessState, Stage};
-use crate::task::{Change, HostContext, HostTask, ProcessContext};
-use crate::time::Time;
+use crate::interface::GuestRefusal;
+use crate::model::Stage;
+use crate::prelude::*;
 
 /// A guest may name twice its quota of new blocks in this time, so it cannot get all its RAM
 /// promoted by naming each block in turn.

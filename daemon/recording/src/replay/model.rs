@@ -182,19 +182,15 @@ impl Model<'_> {
             Request::ReadAccessed(regions) => Reply::Read(
                 regions.into_iter().filter_map(|r| self.read(r, now, guesses)).collect(),
             ),
-            Request::MeasureOverhead { .. } => Reply::Measured(
-                self.history
-                    .measurements
-                    .around(now)
-                    .cloned()
-                    .unwrap_or(Measurement::Probed(Vec::new())),
-            ),
-            Request::Promote(promotions) => Reply::Promoted(
-                promotions
-                    .into_iter()
-                    .map(|p| result(p.region, self.promote(p, now, guesses)))
-                    .collect(),
-            ),
+            Request::MeasureOverhead { .. } => {
+                let recorded = self.history.measurements.around(now).cloned();
+                Reply::Measured(recorded.unwrap_or(Measurement::Probed(Vec::new())))
+            }
+            Request::Promote(promotions) => {
+                let promote =
+                    |it: PromotionRequest| result(it.region, self.promote(it, now, guesses));
+                Reply::Promoted(promotions.into_iter().map(promote).collect())
+            }
             Request::CountZeroes(regions) | Request::CountAllZeroes(regions) => {
                 let count = |region| ZeroCount { region, pages: self.zeroes(region, now, guesses) };
                 Reply::Zeroes(regions.into_iter().map(count).collect())
@@ -311,20 +307,12 @@ pub(super) fn replay(file: &[u8], config: Option<&Config>) -> Result<(Tallies, G
             | Entry::FramesReplied(_)
             | Entry::StartCompaction(_) => continue,
             Entry::Host(host) => {
-                let Host {
-                    can_promote,
-                    splitting_frees,
-                    thp_never,
-                    clearing_is_harmful,
-                    clearing_deactivates,
-                    ..
-                } = host;
                 let stock = Host {
-                    can_promote,
-                    splitting_frees,
-                    thp_never,
-                    clearing_is_harmful,
-                    clearing_deactivates,
+                    can_promote: host.can_promote,
+                    splitting_frees: host.splitting_frees,
+                    thp_never: host.thp_never,
+                    clearing_is_harmful: host.clearing_is_harmful,
+                    clearing_deactivates: host.clearing_deactivates,
                     ..Host::default()
                 };
                 simulation.guesses.lacks_shim |= host != stock;
