@@ -2,7 +2,7 @@
 //! `tests/vm/suites` has the command.
 
 use hugepaged_tests::harness::lab::{self, vmstat};
-use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, give_it_time};
+use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually};
 use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
 use procfs::{Current, Meminfo};
@@ -45,11 +45,11 @@ fn wait_for_runs(daemon: &Daemon, subject: &Subject, regions: u64, longest: usiz
 }
 
 /// Until no page of theirs has moved for several passes.
-fn wait_for_rest(subjects: &[Subject], regions: u64) {
+fn wait_for_rest(daemon: &Daemon, subjects: &[Subject], regions: u64) {
     let frames = || subjects.iter().map(|subject| subject.frames(0..regions)).collect::<Vec<_>>();
     assert!(eventually(|| {
         let before = frames();
-        (0..3).for_each(|_| give_it_time());
+        (0..2).for_each(|_| daemon.wait_for_scans(subjects.iter().map(Subject::pid)));
         frames() == before
     }));
 }
@@ -62,7 +62,7 @@ fn two_scattered_processes_reach_95_percent_in_32_runs_and_come_to_rest() {
     let mut subjects = [(); 2].map(|()| born_scattered(REGIONS));
     let daemon = Launch::on(subjects.iter().map(Subject::pid)).config(BASE_PAGES).start();
     subjects.iter().for_each(|subject| wait_for_runs(&daemon, subject, REGIONS, 32));
-    wait_for_rest(&subjects, REGIONS);
+    wait_for_rest(&daemon, &subjects, REGIONS);
 
     let copied = || daemon.metric("moved_bytes_total{cause=\"coalescing\"}");
     let at_rest = copied();
@@ -78,7 +78,7 @@ fn two_scattered_processes_reach_95_percent_in_32_runs_and_come_to_rest() {
         assert!(shown["percent_in_longest_32"].as_f64().unwrap() >= 95.0, "{shown}");
         subject.verify();
     }
-    give_it_time();
+    daemon.wait_for_scans(subjects.iter().map(Subject::pid));
     assert_eq!(copied(), at_rest);
 }
 
@@ -100,7 +100,7 @@ fn at_95_percent_memory_use_95_percent_lies_in_128_runs() {
 
     let daemon = Daemon::managing(&subject, BASE_PAGES);
     wait_for_runs(&daemon, &subject, regions, 128);
-    wait_for_rest(std::slice::from_ref(&subject), regions);
+    wait_for_rest(&daemon, std::slice::from_ref(&subject), regions);
     let (runs, percent) = subject.contiguity(0..regions, 128);
     println!("{runs} runs, {percent}% in the longest 128, with {free} of {total} regions free");
     assert!(pages(&daemon, "exchanged") > pages(&daemon, "moved"));

@@ -281,6 +281,26 @@ impl Daemon {
         );
     }
 
+    /// Waits until a daemon that wrongly wanted to act on these processes would have done so: for a
+    /// whole scan of each, with its windows, and then until its scans have slowed down.
+    #[track_caller]
+    pub fn wait_for_scans(&self, pids: impl IntoIterator<Item = i32>) {
+        /// A process that keeps changing never slows them.
+        const ENOUGH: u64 = 6;
+        let progress = |pid| {
+            let row = self.row(pid);
+            (row["scans"].as_u64().expect("the daemon knows the process"), row["steady"] == true)
+        };
+        let before: Vec<_> = pids.into_iter().map(|pid| (pid, progress(pid).0)).collect();
+        for (pid, before) in before {
+            let is_done = eventually(|| {
+                let (scans, is_steady) = progress(pid);
+                scans >= before + if is_steady { 2 } else { ENOUGH }
+            });
+            assert!(is_done, "process {pid} is not scanned:\n{}", self.text("ps"));
+        }
+    }
+
     /// By the kernel's count.
     #[track_caller]
     pub fn wait_for_huge(&self, subject: &Subject, regions: u64) {

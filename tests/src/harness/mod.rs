@@ -49,8 +49,8 @@ pub fn eventually(mut condition: impl FnMut() -> bool) -> bool {
     true
 }
 
-/// Long enough for a daemon that wrongly wants to act to do so.
-pub fn give_it_time() {
+/// For the kernel's own background work, which gives no sign that it is done.
+pub fn let_the_kernel_settle() {
     thread::sleep(Duration::from_secs(3));
 }
 

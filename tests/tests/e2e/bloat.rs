@@ -1,7 +1,7 @@
 //! Bloat recovery, under pressure made by lowering the watermarks.
 
 use hugepaged_tests::harness::{
-    Daemon, Launch, Redis, Subject, eventually, give_it_time, lab, smaps_rollup, splitting_frees,
+    Daemon, Launch, Redis, Subject, eventually, lab, smaps_rollup, splitting_frees,
 };
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::{Order, Work};
@@ -18,7 +18,7 @@ fn is_refused_as_vain(daemon: &Daemon, pid: i32) -> bool {
             || daemon.status()["recovering"][0] == "host" && !daemon.row(pid).is_null()
         ));
         let huge = smaps_rollup(pid, "AnonHugePages");
-        give_it_time();
+        daemon.wait_for_scans([pid]);
         assert!(smaps_rollup(pid, "AnonHugePages") >= huge);
         assert_eq!(daemon.log().matches("without freeing").count(), 1);
         assert!(
@@ -51,7 +51,7 @@ fn mostly_zero_huge_pages_fall_to_their_data_and_stay_there() {
 
     daemon.reload(EAGER);
     daemon.wait_for_state(subject.pid(), "recovered", data);
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!(subject.huge(), Bytes::ZERO);
     subject.verify();
 }
@@ -96,7 +96,7 @@ fn what_is_left_of_a_huge_page_is_split_once_no_fork_shares_it() {
     subject.order(Order::Fork);
     daemon.reload(PRESSURE);
     if !is_refused_as_vain(&daemon, subject.pid()) {
-        give_it_time();
+        daemon.wait_for_scans([subject.pid()]);
         assert!(subject.anonymous() >= Bytes::mib(8));
         subject.order(Order::EndFork);
         assert!(eventually(|| subject.anonymous() < Bytes::mib(2)), "{}", subject.anonymous());
@@ -171,7 +171,7 @@ fn redis_under_pressure_is_as_small_as_on_base_pages() {
             rss(&managed),
             rss(&base)
         );
-        give_it_time();
+        daemon.wait_for_scans([managed.pid()]);
         println!(
             "RSS: {} on base pages, {bloated} bloated, {} recovered",
             rss(&base),

@@ -5,8 +5,7 @@ use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::time::{Duration, Instant};
 
 use hugepaged_tests::harness::{
-    Collapses, Daemon, Interceptor, Launch, Subject, eventually, give_it_time, lab, patience,
-    smaps_rollup,
+    Collapses, Daemon, Interceptor, Launch, Subject, eventually, lab, patience, smaps_rollup,
 };
 use hugepaged_tests::mutation::mutants;
 use hugepaged_tests::needs_real_kernel;
@@ -38,7 +37,7 @@ fn a_pause_stops_promotion_and_survives_a_restart() {
     subject.heat(0..4);
     let daemon = launch();
     daemon.wait_for_state(pid, "paused", Bytes::regions(4u64));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!(subject.huge(), Bytes::ZERO);
     daemon.text("pause --for 1s");
     daemon.wait_for_huge(&subject, 4);

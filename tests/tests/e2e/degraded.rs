@@ -1,8 +1,6 @@
 //! Machines that lack something. The daemon sees fixtures, in a mount namespace of its own.
 
-use hugepaged_tests::harness::{
-    Daemon, Launch, Subject, eventually, give_it_time, public_copy, splitting_frees,
-};
+use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, public_copy, splitting_frees};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
@@ -41,7 +39,7 @@ fn case_19_under_unreadable_limits_no_memory_is_added() {
     daemon.wait_for_huge(&subject, 7);
     daemon.wait_for_state(subject.pid(), "limit-unreadable", Bytes::pages(500u64));
     assert!(eventually(|| lines_with(&daemon, "cannot read the memory limit") > 0));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!(
         (lines_with(&daemon, "cannot read the memory limit"), subject.huge()),
         (1, Bytes::regions(7u64))
@@ -58,7 +56,7 @@ fn case_19_without_privileges_the_check_fails_and_names_root() {
     assert!(
         !check.status.success() && String::from_utf8_lossy(&check.stderr).contains("needs root")
     );
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!(lines_with(&daemon, "needs root"), 1, "{}", daemon.log());
 }
 

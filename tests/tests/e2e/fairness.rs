@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, give_it_time, lab};
+use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, lab};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::{Order, Work};
 use hugepaged_types::{Bytes, Share};
@@ -52,7 +52,7 @@ fn assert_settles(
     };
     let has_settled = eventually(|| {
         holds(subjects) && {
-            give_it_time();
+            daemon.wait_for_scans(subjects.iter().map(Subject::pid));
             holds(subjects)
         }
     });

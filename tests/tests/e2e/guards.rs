@@ -4,7 +4,7 @@
 use std::time::Instant;
 
 use hugepaged_tests::harness::{
-    Collapses, Daemon, Interceptor, Launch, Subject, eventually, give_it_time, lab, smaps_rollup,
+    Collapses, Daemon, Interceptor, Launch, Subject, eventually, lab, smaps_rollup,
 };
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
@@ -21,7 +21,7 @@ fn case_1_hot_pages_in_released_regions_are_not_promoted() {
     let daemon = Daemon::managing(&subject, "");
     daemon.wait_for_huge(&subject, 2);
     daemon.wait_for_state(subject.pid(), "sparse", Bytes::pages(32u64 * 64));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!(subject.huge_among(0..34), [0, 1]);
     assert!(subject.rss() <= Share::percent(101).of(before));
     subject.verify();
@@ -99,7 +99,7 @@ fn case_5_opt_outs_are_named_and_never_tried() {
     daemon.wait_for_huge(&advised, 1);
     daemon.wait_for_state(disabled.pid(), "thp-disabled", Bytes::regions(4u64));
     daemon.wait_for_state(advised.pid(), "madv-nohugepage", Bytes::regions(4u64));
-    give_it_time();
+    daemon.wait_for_scans([disabled.pid(), advised.pid()]);
     assert!(collapses.calls() <= 1);
     assert!(
         daemon.text(&format!("explain --pid {}", disabled.pid())).contains("PR_SET_THP_DISABLE")
@@ -119,7 +119,7 @@ fn case_7_no_stack_is_promoted_even_when_full_and_hot() {
     let daemon = Daemon::managing(&subject, "");
     daemon.wait_for_huge(&subject, 8);
     daemon.wait_for_state(subject.pid(), "stack", Bytes::mib(8));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!((subject.huge_among(0..8).len(), subject.huge()), (8, Bytes::regions(8u64)));
     subject.verify();
 }
@@ -135,7 +135,7 @@ fn case_9_failed_allocations_back_off_and_read_fragmented() {
     collapses.set(Collapses::Fail(Errno::ENOMEM));
     subject.heat(0..40);
     daemon.wait_for_state(subject.pid(), "fragmented", Bytes::regions(40u64));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert!(collapses.calls() <= 7, "{}", collapses.calls());
     assert!(daemon.status()["warnings"].to_string().contains("fragmented"));
     collapses.set(Collapses::Pass);
@@ -152,7 +152,7 @@ fn case_11_a_pinned_region_is_retried_only_a_few_times() {
     daemon.wait_for_huge(&subject, 2);
     assert!(eventually(|| daemon.status()["refusals"]["pinned"].as_u64() >= Some(3)));
     daemon.wait_for_state(subject.pid(), "pinned", Bytes::REGION);
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert!(collapses.calls() <= 2 + 3, "{}", collapses.calls());
     subject.verify();
 }

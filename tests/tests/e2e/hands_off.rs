@@ -1,7 +1,7 @@
 //! What a program or its operator has set apart stays as it is.
 
 use hugepaged_tests::harness::{
-    Daemon, Launch, Subject, eventually, give_it_time, kernel_version, lab, smaps_rollup,
+    Daemon, Launch, Subject, eventually, kernel_version, lab, smaps_rollup,
 };
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
@@ -22,7 +22,7 @@ fn case_27_only_advised_mappings_are_promoted_under_except_advised() {
         daemon.wait_for_state(subject.pid(), "not-advised", Bytes::regions(6u64));
         daemon.wait_for_huge(&subject, 2);
         daemon.ctl(&format!("promote --pid {}", subject.pid()));
-        give_it_time();
+        daemon.wait_for_scans([subject.pid()]);
         assert_eq!(subject.huge_among(0..8), [6, 7], "{sampler}");
     }
 }
@@ -44,7 +44,7 @@ fn case_7_a_stack_whose_guard_is_a_marker_is_a_stack() {
     let daemon = Daemon::managing(&subject, "");
     daemon.wait_for_huge(&subject, 4);
     daemon.wait_for_state(subject.pid(), "stack", Bytes::mib(7));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!(subject.huge_among(0..8), [4, 5, 6, 7]);
 }
 
@@ -122,7 +122,7 @@ fn a_process_whose_main_thread_has_exited_is_seen_and_is_no_trouble() {
         daemon.wait_for_state(subject.pid(), state, Bytes::mib(16));
         let thread = threads(subject.pid()).last().unwrap();
         assert_eq!(smaps_rollup(thread, "AnonHugePages") >= Bytes::mib(16), is_shim);
-        give_it_time();
+        daemon.wait_for_scans([subject.pid()]);
         daemon.text("status --check");
         assert_eq!(daemon.row(subject.pid())["rule"], "it");
     }

@@ -1,7 +1,7 @@
 //! The memory that a managed process really holds, by its frames.
 
 use hugepaged_tests::harness::{
-    Daemon, Launch, Subject, eventually, give_it_time, held, smaps_rollup, splitting_frees,
+    Daemon, Launch, Subject, eventually, held, smaps_rollup, splitting_frees,
 };
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
@@ -46,7 +46,7 @@ fn case_25_lazily_freed_pages_stay_reclaimable_and_reused_ones_are_promoted() {
     let daemon = Daemon::managing(&subject, eager);
     daemon.wait_for_state(subject.pid(), "lazy-free", Bytes::regions(7u64));
     daemon.ctl(&format!("promote --pid {}", subject.pid()));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert!(lazy_free > Bytes::mib(8) && smaps_rollup(subject.pid(), "LazyFree") >= lazy_free);
     assert_eq!(subject.huge(), Bytes::ZERO);
 
@@ -157,7 +157,7 @@ fn case_28_the_cap_holds_across_mremap_and_restarts() {
                 .as_array()
                 .is_some_and(|runs| runs.iter().any(region_is_held_back))
         }));
-        give_it_time();
+        daemon.wait_for_scans([subject.pid()]);
         assert!(
             subject.huge() > Bytes::ZERO && subject.anonymous() <= cap,
             "{}",
@@ -190,7 +190,7 @@ fn case_28_filled_holes_are_given_back_when_the_process_shrinks() {
         assert_falls_to(&subject, &daemon, cap + Bytes::mib(1));
         assert!(subject.huge() > Bytes::ZERO, "no more is split than the cap asks for");
     } else {
-        give_it_time();
+        daemon.wait_for_scans([subject.pid()]);
         assert_eq!(subject.huge(), Bytes::regions(24u64), "a split would free nothing");
     }
     subject.verify();
@@ -210,7 +210,7 @@ fn case_29_watching_splits_no_huge_page_that_lacks_a_page() {
     });
     for (before, daemon, subject) in &runs {
         assert!(eventually(|| daemon.row(subject.pid())["stranded_bytes"] == Bytes::pages(8u64).0));
-        give_it_time();
+        daemon.wait_for_scans([subject.pid()]);
         assert!(subject.anonymous() >= *before && held(subject.pid(), &[]) > Bytes::mib(16));
     }
 }

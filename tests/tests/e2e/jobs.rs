@@ -3,9 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use hugepaged_tests::harness::{
-    Daemon, Subject, eventually, give_it_time, program, splitting_frees,
-};
+use hugepaged_tests::harness::{Daemon, Subject, eventually, program, splitting_frees};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
@@ -65,7 +63,7 @@ fn what_demote_has_split_stays_split_until_promote() {
         daemon.text(&format!("demote --pid {pid} --max 4MiB")),
         "split 4 MiB, freeing 0 B\n"
     );
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!((subject.huge(), daemon.bytes_in(pid, "demoted")), (Bytes::mib(8), Bytes::mib(4)));
     daemon.text(&format!("promote --pid {pid}"));
     assert_eq!(subject.huge(), Bytes::mib(12));

@@ -1,6 +1,6 @@
 //! The main job.
 
-use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, give_it_time, lab};
+use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, lab};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
 use hugepaged_types::{Bytes, Share};
@@ -87,7 +87,7 @@ fn a_dry_run_decides_and_changes_nothing() {
     let subject = Subject::hot(8);
     let daemon = Launch::on([subject.pid()]).flag("--dry-run").start();
     daemon.wait_for_state(subject.pid(), "would-promote", Bytes::regions(8u64));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!(subject.huge(), Bytes::ZERO);
 }
 

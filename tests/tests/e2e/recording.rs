@@ -6,9 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use hugepaged_tests::harness::{
-    Daemon, Launch, Subject, eventually, give_it_time, program, public_copy,
-};
+use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, program, public_copy};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_types::Bytes;
 use nix::sys::signal::{Signal, kill};
@@ -85,7 +83,7 @@ fn a_running_daemon_is_recorded_for_root_and_no_file_is_overwritten() {
     daemon.wait_for_huge(&subject, 4);
     let refusal = |output: Output| String::from_utf8(output.stderr).unwrap();
     assert!(refusal(daemon.ctl(&format!("{record}-2"))).contains("another client"));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     kill(Pid::from_raw(client.id().cast_signed()), Signal::SIGINT).unwrap();
     assert!(client.wait().unwrap().success());
 

@@ -3,7 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, give_it_time, program};
+use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, program};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_types::Bytes;
 use nix::sys::signal::Signal;
@@ -70,7 +70,7 @@ fn case_17_a_bad_file_changes_nothing() {
     daemon.write_config("[promotion]\n\n\nmax_huge = 'lots'");
     daemon.signal(Signal::SIGHUP);
     assert!(eventually(|| daemon.log().contains("test.toml:4:")));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!(subject.huge(), Bytes::mib(4));
     assert_eq!(daemon.status()["max_huge_bytes"], Bytes::mib(4).0);
 }
@@ -101,7 +101,7 @@ fn case_17_a_reload_cancels_the_queue_of_an_excluded_process() {
     daemon.wait_for_huge(&subject, 1);
     daemon.reload("[[rule]]\ncomm = 'test-subject'\nmode = 'observe'");
     let at_reload = subject.huge();
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert!(subject.huge() <= at_reload + Bytes::REGION && at_reload < Bytes::regions(40u64));
     subject.verify();
 }

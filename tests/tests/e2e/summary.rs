@@ -1,6 +1,6 @@
 //! What a scoped run says as its processes end.
 
-use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, give_it_time, lab};
+use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, lab};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
@@ -52,7 +52,7 @@ fn the_summary_counts_pages_shared_since_a_fork_once() {
     for pid in children.into_iter().chain([subject.pid()]) {
         daemon.wait_for_state(pid, "huge", Bytes::mib(32));
     }
-    give_it_time();
+    daemon.wait_for_scans(children.into_iter().chain([subject.pid()]));
     drop(subject);
     assert!(daemon.exit_status().success());
     let log = daemon.log();
@@ -76,7 +76,7 @@ fn the_summary_counts_shared_memory_and_file_pages_once() {
             let bytes_in = |state| daemon.bytes_in(subject.pid(), state);
             assert!(eventually(|| bytes_in("file") + bytes_in("shared-memory") >= Bytes::mib(60)));
         }
-        give_it_time();
+        daemon.wait_for_scans(subjects.iter().map(Subject::pid));
         drop(subjects);
         assert!(daemon.exit_status().success());
         let log = daemon.log();

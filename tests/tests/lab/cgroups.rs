@@ -1,7 +1,7 @@
 //! Cgroups that come and go.
 
 use hugepaged_tests::harness::lab::Cgroup;
-use hugepaged_tests::harness::{Launch, Subject, give_it_time};
+use hugepaged_tests::harness::{Launch, Subject};
 
 #[test]
 #[ignore = "needs the VM lab: ./dev test --kernel"]
@@ -13,10 +13,10 @@ fn a_removed_cgroup_raises_no_alarm() {
     let daemon = Launch::service().config(config).start();
     daemon.wait_for_huge(&subject, 1);
     // Until the scans have nothing more to tell.
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     drop(subject);
     drop(cgroup);
-    // A limit is reported once it has been unreadable for 4 s.
-    (0..3).for_each(|_| give_it_time());
+    // A limit is reported once it has been unreadable for 4 s, so only time can tell.
+    std::thread::sleep(std::time::Duration::from_secs(9));
     assert!(!daemon.log().contains("cannot read the memory limit"));
 }

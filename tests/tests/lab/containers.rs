@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use hugepaged_tests::harness::lab::Cgroup;
-use hugepaged_tests::harness::{Launch, Subject, eventually, give_it_time, smaps_rollup};
+use hugepaged_tests::harness::{Launch, Subject, eventually, smaps_rollup};
 use hugepaged_types::Bytes;
 
 struct Container {
@@ -60,7 +60,7 @@ fn a_daemon_in_a_pod_matches_other_pods_and_keeps_to_their_limits() {
         assert!(eventually(|| huge(container) == Bytes::regions(4u64)), "{}", daemon.text("ps"));
     }
     daemon.wait_for_state(full.pid, "memory-pressure", Bytes::REGION);
-    give_it_time();
+    daemon.wait_for_scans([named.pid, full.pid]);
     assert_eq!([huge(&sidecar), huge(&full)], [Bytes::ZERO; 2]);
     named.subject.verify();
 

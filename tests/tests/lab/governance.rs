@@ -1,7 +1,7 @@
 //! What the kernel does by itself to a managed process. Only the patched one can be told.
 
 use hugepaged_tests::harness::lab::Setting;
-use hugepaged_tests::harness::{Daemon, Subject, eventually, give_it_time};
+use hugepaged_tests::harness::{Daemon, Subject, eventually};
 use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
 
@@ -44,12 +44,16 @@ fn khugepaged_keeps_off_a_managed_process_on_the_patched_kernel() {
     subject.fill(0..4, 1);
     let daemon = Daemon::managing(&subject, "");
     daemon.wait_for_state(subject.pid(), "sparse", Bytes::pages(4u64));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     let _fast =
         Setting::new("/sys/kernel/mm/transparent_hugepage/khugepaged/scan_sleep_millisecs", "50");
     subject.advise(0..4, libc::MADV_HUGEPAGE);
     if is_shim(&daemon) {
-        give_it_time();
+        // khugepaged takes processes in the order of their advice.
+        let mut unmanaged = Subject::reserving(4);
+        unmanaged.fill(0..4, 1);
+        unmanaged.advise(0..4, libc::MADV_HUGEPAGE);
+        assert!(eventually(|| unmanaged.huge() == Bytes::regions(4u64)));
         assert_eq!(subject.huge(), Bytes::ZERO);
         daemon.text("pause");
     }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use hugepaged_tests::harness::lab::{self, Cgroup, Setting};
 use hugepaged_tests::harness::{
-    Daemon, Launch, Subject, eventually, give_it_time, smaps_rollup, splitting_frees,
+    Daemon, Launch, Subject, eventually, smaps_rollup, splitting_frees,
 };
 use hugepaged_tests::order::{Order, Work};
 use hugepaged_types::{Bytes, Share};
@@ -27,7 +27,7 @@ fn case_29_watching_splits_no_mid_size_huge_page() {
     let before = splits();
     let daemon = Launch::on([subject.pid()]).flag("--dry-run").start();
     daemon.wait_for_state(subject.pid(), "would-promote", Bytes::regions(4u64));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!(splits(), before);
 }
 
@@ -47,7 +47,7 @@ fn case_31_a_small_cgroup_that_swaps_holds_up_only_itself() {
     swapper.order(Order::Work(Work::Stream(12)));
     let swapped_in = lab::vmstat("pswpin");
     assert!(eventually(|| lab::vmstat("pswpin") > swapped_in + 10_000), "this needs --swap");
-    give_it_time();
+    daemon.wait_for_scans([swapper.pid()]);
 
     other.heat(60..64);
     daemon.wait_for_huge(&other, 4);
@@ -87,7 +87,7 @@ fn case_32_hot_huge_pages_that_are_mostly_data_stay_whole_in_a_full_cgroup_that_
     assert!(eventually(|| daemon.status()["recovering"][0] == "cgroup /steady"));
     let kept = if splitting_frees() { 60 } else { 64 };
     assert!(eventually(|| subject.huge() <= Bytes::regions(kept)), "the cold ones stay");
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!(subject.huge_among(0..64), Vec::from_iter(0..kept));
 }
 
@@ -110,7 +110,7 @@ fn case_33_a_cpu_in_an_isolated_partition_gets_no_tlb_shootdown() {
     let daemon = Daemon::managing(&subject, "");
     let before = shootdowns();
     daemon.wait_for_state(subject.pid(), "real-time", Bytes::regions(16u64));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!((shootdowns(), subject.huge()), (before, Bytes::ZERO));
 }
 
@@ -125,6 +125,6 @@ fn case_35_an_mmu_notifier_hides_no_cold_memory() {
     let daemon = Daemon::managing(&subject, "");
     daemon.wait_for_state(subject.pid(), "cold", Bytes::regions(6u64));
     daemon.wait_for_huge(&subject, 2);
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!(smaps_rollup(subject.pid(), "AnonHugePages"), Bytes::regions(2u64));
 }

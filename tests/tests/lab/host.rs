@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use hugepaged_tests::harness::lab::{self, Cgroup, Setting};
-use hugepaged_tests::harness::{Daemon, Subject, eventually, give_it_time, program};
+use hugepaged_tests::harness::{Daemon, Subject, eventually, program};
 use hugepaged_tests::order::Order;
 use hugepaged_types::{Bytes, Share};
 
@@ -19,7 +19,7 @@ fn case_6_never_stops_promotion_unless_overridden() {
     assert!(eventually(|| daemon.status()["host_thp"] == "never"));
     subject.heat(0..6);
     daemon.wait_for_state(subject.pid(), "host-thp-never", Bytes::regions(4u64));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!(subject.huge(), Bytes::regions(2u64));
     assert_eq!(daemon.log().matches("THP mode is never").count(), 1);
     assert!(!daemon.ctl("status --check").status.success());
@@ -39,7 +39,7 @@ fn case_8_nothing_is_promoted_under_an_ancestor_at_95_percent() {
     let daemon = Daemon::managing(&subject, "");
     daemon.wait_for_state(subject.pid(), "memory-pressure", Bytes::regions(48u64));
     assert_eq!(daemon.status()["recovering"], serde_json::json!(["cgroup /full"]));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!(subject.huge(), Bytes::ZERO);
     parent.limit(Bytes::mib(256));
     daemon.wait_for_huge(&subject, 48);

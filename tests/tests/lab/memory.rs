@@ -7,7 +7,7 @@ use std::{fs, thread};
 
 use hugepaged_tests::harness::lab::{self, Cgroup, Setting};
 use hugepaged_tests::harness::{
-    Daemon, Launch, Subject, eventually, give_it_time, smaps_rollup, splitting_frees,
+    Daemon, Launch, Subject, eventually, smaps_rollup, splitting_frees,
 };
 use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
@@ -70,7 +70,7 @@ fn case_9_fragmented_memory_full_of_cache_reads_fragmented() {
     let daemon = Daemon::managing(&subject, "");
     let refusals = || daemon.status()["refusals"]["fragmented"].as_u64().unwrap_or(0);
     daemon.wait_for_state(subject.pid(), "fragmented", Bytes::REGION);
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert!(refusals() <= 40, "{}", refusals());
     // A stray free block lifts the warning until the next failure.
     assert!(eventually(|| daemon.status()["warnings"].to_string().contains("fragmented")));
@@ -120,7 +120,7 @@ fn case_12_merged_swapped_hugetlb_and_ballooned_memory_is_skipped() {
     }
     let before = subject.anonymous();
     daemon.ctl(&format!("reclaim --pid {pid}"));
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
     assert_eq!(
         (subject.huge_among(0..4), smaps_rollup(pid, "Swap"), subject.anonymous()),
         (vec![0], swapped, before)

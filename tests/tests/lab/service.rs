@@ -3,9 +3,7 @@
 use std::{fs, iter, thread};
 
 use hugepaged_tests::harness::lab::{Cgroup, Setting};
-use hugepaged_tests::harness::{
-    Daemon, Launch, Redis, Subject, eventually, give_it_time, smaps_rollup,
-};
+use hugepaged_tests::harness::{Daemon, Launch, Redis, Subject, eventually, smaps_rollup};
 use hugepaged_types::Bytes;
 use nix::sys::signal::Signal;
 
@@ -39,7 +37,7 @@ fn a_scoped_run_takes_its_process_from_the_service_and_gives_it_back() {
     let witness = Subject::hot(1);
     let service = Launch::service().config("[[rule]]\ncomm = 'test-subject'").start();
     service.wait_for_huge(&witness, 1);
-    give_it_time();
+    service.wait_for_scans([witness.pid()]);
     assert_eq!((service.row(subject.pid()).is_null(), subject.huge()), (true, Bytes::ZERO));
     drop(scoped);
     service.wait_for_huge(&subject, 4);
@@ -58,7 +56,7 @@ fn case_4_redis_is_left_alone_until_it_is_named() {
     let daemon = Launch::service().config(&format!("{eager}[[rule]]\nmode = 'manage'")).start();
     daemon.wait_for_huge(&witness, 1);
     daemon.wait_for_state(redis.pid(), "left-alone", Bytes::mib(8));
-    give_it_time();
+    daemon.wait_for_scans([redis.pid()]);
     assert!(!is_huge());
     daemon.reload(&format!("{eager}[[rule]]\ncomm = 'redis-server'"));
     assert!(eventually(is_huge));
@@ -95,7 +93,7 @@ fn case_15_a_stranger_with_a_reused_pid_is_not_touched() {
     daemon.signal(Signal::SIGCONT);
     daemon.reload("");
     daemon.wait_for_huge(&keeper, 1);
-    give_it_time();
+    daemon.wait_for_scans([keeper.pid()]);
     assert_eq!((daemon.row(pid).is_null(), stranger.huge()), (true, Bytes::ZERO));
 }
 

@@ -59,12 +59,10 @@ fn survives_with_the_daemon(allocator: Allocator) {
                 daemon.text(&explanation)
             );
         }
-        // Time to promote whatever it wrongly would: two windows, after the wait for stable pages.
-        std::thread::sleep(std::time::Duration::from_secs(if phase == Phase::Shrink {
-            10
-        } else {
-            2
-        }));
+        // A region that has lost pages is sampled again only once it has been stable for a while.
+        for _ in 0..if phase == Phase::Shrink { 2 } else { 1 } {
+            daemon.wait_for_scans([twin.pid()]);
+        }
     }
     println!("{allocator:?} dies alone under {fatal}, and lives with the daemon under 5% more");
 }

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Write;
 
-use hugepaged_tests::harness::{eventually, give_it_time};
+use hugepaged_tests::harness::eventually;
 use hugepaged_types::Bytes;
 
 use crate::machine::{self, Peer, port};
@@ -37,13 +37,13 @@ fn malformed_out_of_range_greedy_and_flooding_messages_are_refused_and_counted()
         assert_eq!(provoke(malformed, "malformed", 3), Bytes::ZERO);
         assert_eq!(provoke("7".repeat(40_000) + "\n", "malformed", 5), Bytes::ZERO);
         provoke(naming(120..129) + "tables/1 4294967295\n", "out-of-range", 2);
-        give_it_time();
+        daemon.wait_for_scans([machine.pid]);
         assert_eq!(provoke(String::new(), "out-of-range", 2), Bytes::ZERO);
         provoke(naming(8..128), "over-quota", 1);
 
         // The quota is two blocks, and as many again may replace them.
         provoke((8..60).map(|block| naming(block..block + 1)).collect(), "flooding", 10);
-        give_it_time();
+        daemon.wait_for_scans([machine.pid]);
         let huge = machine.smaps("AnonHugePages");
         assert!((Bytes::REGION..=Bytes::regions(4u64)).contains(&huge), "{huge}");
         assert_eq!([refused("malformed"), refused("out-of-range")], [5, 2]);

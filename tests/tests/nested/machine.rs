@@ -7,10 +7,11 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::process::{Child, Command};
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use hugepaged_tests::harness::lab::{self, Setting};
-use hugepaged_tests::harness::{Daemon, Launch, eventually, give_it_time, smaps_rollup};
+use hugepaged_tests::harness::{Daemon, Launch, eventually, smaps_rollup};
 use hugepaged_types::Bytes;
 use procfs::PhysicalPageFlags;
 use serde::Serialize;
@@ -78,11 +79,8 @@ struct Runner(Child);
 impl Drop for Runner {
     fn drop(&mut self) {
         // If the machine has died, the runner is about to say why.
-        for _ in 0..5 {
-            if self.0.try_wait().is_ok_and(|status| status.is_none()) {
-                give_it_time();
-            }
-        }
+        let deadline = Instant::now() + Duration::from_secs(15);
+        eventually(|| !matches!(self.0.try_wait(), Ok(None)) || Instant::now() > deadline);
         let _ = self.0.kill();
         let _ = self.0.wait();
     }

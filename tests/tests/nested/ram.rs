@@ -1,6 +1,6 @@
 //! A guest's RAM as the memory of a managed process.
 
-use hugepaged_tests::harness::{Daemon, Subject, eventually, give_it_time};
+use hugepaged_tests::harness::{Daemon, Subject, eventually, let_the_kernel_settle};
 use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
 
@@ -37,13 +37,13 @@ fn hot_ram_is_promoted_and_cold_ram_and_a_balloon_are_left() {
             |&block: &u64| (block + 504..block + 512).any(|it| machine.backing(it).is_none());
         machine.monitor("balloon 608");
         assert!(eventually(|| ballooned.iter().any(has_hole)));
-        give_it_time();
+        let_the_kernel_settle();
         let ballooned: Vec<_> = ballooned.iter().copied().filter(has_hole).collect();
 
         let daemon = machine.daemon("promotion.override_never = true");
         let explanation = || daemon.text(&format!("explain --pid {}", machine.pid));
         assert!(eventually(|| machine.count_huge(hot) == 8), "{}", explanation());
-        give_it_time();
+        daemon.wait_for_scans([machine.pid]);
         assert!(ballooned.iter().all(has_hole));
         assert_eq!(machine.count_huge(cold), 0);
         assert!(explanation().contains("ballooned"), "{}", explanation());
@@ -70,7 +70,7 @@ fn the_host_takes_back_what_the_guest_frees_and_zeroes() {
         let daemon = machine.daemon(always_recovering);
         let mut before = Bytes::ZERO;
         assert!(eventually(|| {
-            give_it_time();
+            daemon.wait_for_scans([machine.pid]);
             daemon.metric("freed_bytes_total") > 0
                 && std::mem::replace(&mut before, machine.smaps("Rss")) <= before
         }));

@@ -1,7 +1,7 @@
 //! vMitosis: a machine's second-level tables follow it to another node.
 
 use hugepaged_tests::harness::lab::{self, Setting, node_meminfo, pin};
-use hugepaged_tests::harness::{Subject, eventually, give_it_time};
+use hugepaged_tests::harness::{Subject, eventually, let_the_kernel_settle};
 use hugepaged_tests::order::{Order, Work};
 
 use crate::machine::{self, Peer};
@@ -27,7 +27,7 @@ fn tables_stay_behind_a_machine_without_the_daemon_and_follow_with_it() {
         machine.guest.meet();
         pin(machine.pid, 1);
         lab::run(&format!("migratepages {} 0 1", machine.pid));
-        give_it_time();
+        let_the_kernel_settle();
         assert!(tables()[0] > 150 && tables()[1] < 15, "{:?}", tables());
 
         let daemon = machine.daemon("");

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use hugepaged_tests::harness::lab::{Setting, pin, run};
-use hugepaged_tests::harness::{Daemon, Launch, Memcached, Subject, eventually, give_it_time};
+use hugepaged_tests::harness::{Daemon, Launch, Memcached, Subject, eventually};
 use hugepaged_tests::order::Order;
 
 use crate::{BALANCING, enter, pages_on, tables_on};
@@ -59,7 +59,6 @@ fn after_migratepages_the_tables_stay_without_the_daemon_and_follow_with_it() {
     let arrivals = Arrivals::watch(subject.pid(), node);
     pin(subject.pid(), node);
     run(&format!("migratepages {} 0 {node}", subject.pid()));
-    give_it_time();
     assert!(pages_on(&subject, 0) == 0 && arrivals.percent() < 1.0);
 
     let daemon = Daemon::managing(&subject, "");
@@ -150,7 +149,7 @@ fn a_wide_process_causes_no_ping_pong() {
         main_thread_to(subject.pid(), to);
         subject.order(Order::Purge { regions: part.clone(), keep: 0 });
         subject.fill(part.clone(), 1);
-        give_it_time();
+        daemon.wait_for_scans([subject.pid()]);
     }
     assert_eq!((daemon.metric(MIGRATED), tables_on(node)), (0, before));
 }

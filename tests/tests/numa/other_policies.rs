@@ -1,6 +1,6 @@
 //! Promotion, coalescing and the reserve keep to a process's nodes.
 
-use hugepaged_tests::harness::{Daemon, Subject, eventually, give_it_time, lab};
+use hugepaged_tests::harness::{Daemon, Subject, eventually, lab};
 use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
 
@@ -34,7 +34,7 @@ fn interleaved_memory_stays_interleaved() {
     let mut subject = Subject::under_numactl(&format!("--interleave=0,{node}")).with_hot_arena(16);
     let daemon = Daemon::managing(&subject, "coalesce.enabled = true");
     daemon.wait_for_huge(&subject, 16);
-    (0..3).for_each(|_| give_it_time());
+    (0..2).for_each(|_| daemon.wait_for_scans([subject.pid()]));
     assert_eq!([pages_on(&subject, 0), pages_on(&subject, node)], [8 * 512; 2]);
     subject.verify();
 }

@@ -1,7 +1,7 @@
 //! Promotion keeps memory on its nodes. These run on stock kernels too.
 
 use hugepaged_tests::harness::lab::{self, Setting};
-use hugepaged_tests::harness::{Daemon, Launch, Subject, give_it_time};
+use hugepaged_tests::harness::{Daemon, Launch, Subject};
 use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
 
@@ -45,7 +45,7 @@ fn case_30_a_full_node_evicts_nothing_for_a_promotion_and_the_other_goes_on() {
     let daemon = Launch::on([on_full.pid(), on_other.pid()]).start();
     daemon.wait_for_huge(&on_other, 8);
     daemon.wait_for_state(on_full.pid(), "node-full", Bytes::REGION);
-    give_it_time();
+    daemon.wait_for_scans([on_full.pid()]);
     assert_eq!((on_full.huge(), stalls()), (Bytes::ZERO, before));
     drop(filler);
     daemon.wait_for_huge(&on_full, 8);

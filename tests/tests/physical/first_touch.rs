@@ -1,7 +1,7 @@
 //! Huge pages at first touch, from the zeroed reserve.
 
 use hugepaged_tests::harness::lab::{hardware_page_size, vmstat};
-use hugepaged_tests::harness::{Daemon, Subject, eventually, give_it_time};
+use hugepaged_tests::harness::{Daemon, Subject, eventually};
 use hugepaged_tests::order::Order;
 use hugepaged_types::{Bytes, Share};
 
@@ -13,7 +13,7 @@ fn one_touch_takes_a_zeroed_gigabyte_and_reclaim_gives_its_zeroes_back() {
     let is_zeroed = || daemon.text("metrics").contains("prezeroed_bytes_total 1073741824");
     assert!(eventually(is_zeroed), "{}", daemon.text("metrics"));
     // The last request is counted as it is sent.
-    give_it_time();
+    daemon.wait_for_scans([subject.pid()]);
 
     subject.order(Order::Touch { regions: 100..101, pages: 1 });
     assert_eq!(subject.gigantic(), Bytes::GIGABYTE);
@@ -31,7 +31,7 @@ fn one_touch_takes_a_zeroed_gigabyte_and_reclaim_gives_its_zeroes_back() {
 fn auto_grants_huge_faults_to_dense_growth_within_the_cap_on_added_rss() {
     let mut subject = Subject::reserving(4096);
     subject.fill(0..128, 512);
-    let _daemon = Daemon::managing(&subject, "");
+    let daemon = Daemon::managing(&subject, "");
     let mut top = 128;
     let zeroed_faults = vmstat("thp_reserve_zeroed_alloc");
     assert!(eventually(|| {
@@ -49,7 +49,7 @@ fn auto_grants_huge_faults_to_dense_growth_within_the_cap_on_added_rss() {
             "{} for {own}",
             subject.anonymous()
         );
-        give_it_time();
+        daemon.wait_for_scans([subject.pid()]);
     }
     subject.order(Order::VerifyData);
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use hugepaged_mmshim::Device;
 use hugepaged_mmshim::abi::Status;
 use hugepaged_tests::harness::lab::Setting;
-use hugepaged_tests::harness::{eventually, give_it_time};
+use hugepaged_tests::harness::{eventually, let_the_kernel_settle};
 
 use super::pipes::FullPipe;
 use super::{GIGABYTE_FRAMES, Occupants, blocks, frames};
@@ -65,7 +65,7 @@ impl Stage {
     pub fn clear(&self) {
         if self.tolerates_kernel_memory {
             // Most of what the kernel took is freed a moment after the cache that it served.
-            give_it_time();
+            let_the_kernel_settle();
         }
         for &gigabyte in &self.gigabytes {
             let is_clear = self.is_spoilt(gigabyte) || eventually(|| self.try_to_empty(gigabyte));
