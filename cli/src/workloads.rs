@@ -78,8 +78,9 @@ impl Workload {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Ranking {
+    #[default]
     Benefit,
     Bloat,
     Resident,

@@ -30,11 +30,8 @@ use crate::launch::launcher;
 fn main() {
     let args = Args::parse();
     let status = startup::run(&args).map(|()| 0).unwrap_or_else(|error| {
-        let _ = writeln!(
-            std::io::stderr(),
-            "hugepaged: {}",
-            hugepaged_api::Text::from(format!("{error:#}"))
-        );
+        let message = hugepaged_api::Text::from(format!("{error:#}"));
+        let _ = writeln!(std::io::stderr(), "hugepaged: {message}");
         launcher::status_of_failure(&error, !args.command.is_empty())
     });
     // Returning would wait for workers, which may hang in the kernel.

@@ -189,11 +189,10 @@ impl Backend {
                 FrameReply::Reserved(reserve::resize(shim, node, blocks, zero)?)
             }
             FrameRequest::PoolTables(size) => {
-                FrameReply::TablePool(table_pool::resize_and_list(shim, size)?)
+                FrameReply::TablePool(table_pool::of_nodes(shim, size)?)
             }
             FrameRequest::PoolGroups(ref resize) => {
-                let blocks = replicas::resize_and_list_pool(shim, resize.as_ref())?;
-                FrameReply::GroupPool(blocks)
+                FrameReply::GroupPool(table_pool::of_groups(shim, resize.as_ref())?)
             }
             FrameRequest::ZeroFreePages { from, blocks } => {
                 FrameReply::FreePagesZeroed(free_pages::zero(shim, from, blocks)?)

@@ -11,6 +11,7 @@ mod tuners;
 use std::path::Path;
 
 use anyhow::ensure;
+use textwrap::{Options, WordSplitter};
 
 use crate::output::Output;
 use findings::{Finding, Findings, Level};
@@ -26,25 +27,16 @@ pub fn run(output: &Output) -> anyhow::Result<()> {
     tuners::check(&root, &mut findings);
     guests::check(&root, &config, &mut findings);
     output.print(&findings, render)?;
-    ensure!(
-        findings.count(Level::Problem) == 0,
-        "hugepaged cannot do its job on this host as it is"
-    );
+    let problems = findings.count(Level::Problem);
+    ensure!(problems == 0, "hugepaged cannot do its job on this host as it is");
     Ok(())
 }
 
-/// Breaks at spaces, and indents the lines after the first as far as `label` reaches.
+/// Breaks at spaces only, so that paths and commands stay whole.
 fn wrap(label: &str, text: &str) -> String {
-    let (mut wrapped, mut column) = (label.to_owned(), label.len());
-    for word in text.split(' ') {
-        if column > label.len() && column + 1 + word.len() > WIDTH {
-            wrapped += &format!("\n{:1$}", "", label.len());
-            column = label.len();
-        }
-        wrapped += &format!(" {word}");
-        column += 1 + word.len();
-    }
-    wrapped + "\n"
+    let (first, rest) = (format!("{label} "), " ".repeat(label.len() + 1));
+    let options = Options::new(WIDTH).break_words(false).word_splitter(WordSplitter::NoHyphenation);
+    textwrap::fill(text, options.initial_indent(&first).subsequent_indent(&rest)) + "\n"
 }
 
 fn render(findings: &Findings) -> String {
@@ -52,9 +44,7 @@ fn render(findings: &Findings) -> String {
     for Finding { topic, level, found, advice } in &findings.findings {
         let level = format!("{level:?}").to_lowercase();
         text += &wrap(&format!("{level:<8}{topic:<13}"), &found.to_string());
-        text.extend(
-            advice.iter().map(|advice| wrap(&format!("{:>21}", "do:"), &advice.to_string())),
-        );
+        text.extend(advice.iter().map(|it| wrap(&format!("{:>21}", "do:"), &it.to_string())));
     }
     let [problems, warnings] = [Level::Problem, Level::Warning].map(|level| findings.count(level));
     text + &format!("\nProblems: {problems}. Warnings: {warnings}. Nothing was changed.\n")

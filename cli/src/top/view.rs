@@ -15,19 +15,23 @@ pub enum DetailRequest {
     Physical,
 }
 
+#[derive(Default)]
 pub enum Detail {
+    #[default]
     Nothing,
     AddressSpace(Explanation),
     Physical(PhysicalMemory),
     Refused(Text),
 }
 
+#[derive(Default)]
 pub struct Snapshot {
     pub status: Status,
     pub processes: Vec<Process>,
     pub detail: Detail,
 }
 
+#[derive(Default)]
 pub struct View {
     pub snapshot: Snapshot,
     /// Why the snapshot is old.
@@ -43,16 +47,7 @@ pub struct View {
 
 impl View {
     pub fn new(snapshot: Snapshot) -> Self {
-        let mut view = Self {
-            snapshot,
-            error: None,
-            rows: Vec::new(),
-            ranking: Ranking::Benefit,
-            is_by_unit: false,
-            shows_physical: false,
-            chosen: None,
-            has_quit: false,
-        };
+        let mut view = Self { snapshot, ..Self::default() };
         view.arrange();
         view
     }

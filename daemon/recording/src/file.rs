@@ -147,6 +147,7 @@ pub enum Error {
 }
 
 /// Yields the entries up to the end, or up to the first damage.
+#[derive(Default)]
 pub struct Reader<'a> {
     file_bytes: usize,
     rest: &'a [u8],
@@ -169,16 +170,7 @@ impl<'a> Reader<'a> {
             Ok(version @ 1..) => return Err(Error::TooNew(version)),
             _ => return Err(Error::NotARecording),
         }
-        let mut reader = Self {
-            file_bytes: file.len(),
-            rest,
-            block: Vec::new().into_iter(),
-            header: Header::default(),
-            first: Time::default(),
-            latest: Time::default(),
-            ending: None,
-            damage: None,
-        };
+        let mut reader = Self { file_bytes: file.len(), rest, ..Self::default() };
         let mut block = reader.unpack().map_err(Error::Empty)?.into_iter();
         let Some((first, Entry::Began(header))) = block.next() else {
             return Err(Error::Empty("it has no header".into()));

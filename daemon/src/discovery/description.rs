@@ -37,6 +37,7 @@ pub struct Description {
 pub struct CmdlineRead(Option<Receiver<Vec<u8>>>);
 
 /// The thread for the next read. Reads that hang keep theirs.
+#[derive(Default)]
 struct CmdlineReader {
     idle: Option<Worker>,
     /// Each read under way holds a clone.
@@ -91,6 +92,7 @@ pub fn membership(pid: i32) -> Membership {
     ))
 }
 
+#[derive(Default)]
 pub struct Describer {
     cmdline_reader: CmdlineReader,
     user_names: HashMap<u32, Option<String>>,
@@ -102,12 +104,8 @@ pub struct Describer {
 impl Describer {
     pub fn start(max_hung_reads: usize) -> Self {
         let idle = Worker::start().ok();
-        Self {
-            cmdline_reader: CmdlineReader { idle, reads: Arc::default(), max_hung_reads },
-            user_names: HashMap::new(),
-            pod_names: HashMap::new(),
-            pod_names_read_at: None,
-        }
+        let cmdline_reader = CmdlineReader { idle, reads: Arc::default(), max_hung_reads };
+        Self { cmdline_reader, ..Self::default() }
     }
 
     /// `None` if the process has gone, or does not answer yet.

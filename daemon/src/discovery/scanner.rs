@@ -65,15 +65,7 @@ impl Discovery {
         let (commands, inbox) = mpsc::channel();
         let describer =
             Describer::start(if tree.is_some() { SCOPED_HUNG_READS } else { usize::MAX });
-        let scanner = Scanner {
-            tree,
-            claims,
-            listing: Listing::default(),
-            is_idle: false,
-            known: HashMap::new(),
-            generation: 0,
-            describer,
-        };
+        let scanner = Scanner { tree, claims, describer, ..Scanner::default() };
         thread::spawn(move || scanner.run(&inbox, &mailbox));
         Self(commands)
     }
@@ -114,6 +106,7 @@ struct KnownProcess {
     cmdline: CmdlineRead,
 }
 
+#[derive(Default)]
 struct Scanner {
     tree: Option<ProcessTree>,
     claims: Option<Claims>,

@@ -88,7 +88,7 @@ impl Daemon {
         let for_summary = self.telemetry.summary.is_some().then(|| reply.clone());
         self.step(Event::Replied(id, reply));
         if let Some(entry) = self.cx.processes.get_mut(id) {
-            update_reachability(&mut entry.failure, failure, &self.cx.engine, id);
+            update_reachability(&mut entry.failure, failure, self.cx.engine.is_unreachable(id));
         }
         if let Some((summary, reply)) = self.telemetry.summary.as_mut().zip(for_summary) {
             summary.on_reply(id, &reply, &self.cx.engine);

@@ -81,18 +81,13 @@ impl Matcher {
             return;
         }
         if let Some(config) = self.next_config.take() {
-            let batch: Vec<_> = processes
-                .iter()
-                .map(|(id, it)| (id, Arc::clone(&it.description), it.scope))
-                .collect();
+            let batch =
+                processes.iter().map(|(id, it)| (id, Arc::clone(&it.description), it.scope));
+            let batch: Vec<_> = batch.collect();
             self.run(move || {
-                let rule_matches = batch
-                    .into_iter()
-                    .map(|(id, description, scope)| {
-                        (id, config.match_rules(&description.info, scope))
-                    })
-                    .collect();
-                Matched::Reload(config, rule_matches)
+                let matches =
+                    batch.iter().map(|(id, it, scope)| (*id, config.match_rules(&it.info, *scope)));
+                Matched::Reload(Arc::clone(&config), matches.collect())
             });
             return;
         }

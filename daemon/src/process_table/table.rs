@@ -7,7 +7,7 @@ use hugepaged_api::Text;
 use hugepaged_config::{Config, ProcessInfo, RuleMatch, Scope};
 use hugepaged_kernel::Identity;
 use hugepaged_kernel::host::{MemoryCgroup, MemoryHierarchy};
-use hugepaged_policy::{Engine, Event, GuestRefusal, Mode, ProcessSettings};
+use hugepaged_policy::{Event, GuestRefusal, Mode, ProcessSettings};
 use hugepaged_recording::Sighting;
 use hugepaged_types::{Bytes, DomainId, Failure, ProcessId};
 
@@ -52,36 +52,20 @@ impl Entry {
     }
 
     pub fn sighting(&self, id: ProcessId) -> Sighting {
-        Sighting {
-            id,
-            facts: self.info().clone(),
-            scope: self.scope,
-            cgroups: self.cgroups.clone(),
-        }
+        let (facts, cgroups) = (self.info().clone(), self.cgroups.clone());
+        Sighting { id, facts, scope: self.scope, cgroups }
     }
 
     fn event(&self, id: ProcessId) -> Event {
-        Event::Process {
-            id,
-            settings: self.rule_match.settings.clone(),
-            cgroups: self.cgroups.clone(),
-        }
+        let settings = self.rule_match.settings.clone();
+        Event::Process { id, settings, cgroups: self.cgroups.clone() }
     }
 }
 
 /// The engine decides whether a process is unreachable, and `cause` keeps why. Call this once the
 /// engine has a reply, with the reply's failure if it was one.
-pub fn update_reachability(
-    cause: &mut Option<Failure>,
-    failure: Option<Failure>,
-    engine: &Engine,
-    id: ProcessId,
-) {
-    if !engine.is_unreachable(id) {
-        *cause = None;
-    } else if failure.is_some() {
-        *cause = failure;
-    }
+pub fn update_reachability(cause: &mut Option<Failure>, new: Option<Failure>, unreachable: bool) {
+    *cause = if unreachable { new.or(cause.take()) } else { None };
 }
 
 #[derive(Default)]
@@ -217,6 +201,7 @@ impl ProcessTable {
 
 #[cfg(test)]
 mod tests {
+    use hugepaged_policy::Engine;
     use hugepaged_policy::{Command, Host, Time};
     use hugepaged_types::{Reply, Request};
 
@@ -249,7 +234,7 @@ mod tests {
         let (mut cause, mut causes) = (None, Vec::new());
         while let Some(failed) = request {
             request = step(&mut engine, Event::Replied(id, Reply::Failed(Failure::Denied)));
-            update_reachability(&mut cause, Some(Failure::Denied), &engine, id);
+            update_reachability(&mut cause, Some(Failure::Denied), engine.is_unreachable(id));
             causes.push((matches!(failed, Request::OverrideThp(_)), cause.clone()));
         }
         assert_eq!(causes, [(false, Some(Failure::Denied)), (true, None)]);

@@ -23,6 +23,7 @@ pub use summary::Summary;
 use crate::context::Context;
 use crate::health::{Health, HealthCondition};
 
+#[derive(Default)]
 pub struct Telemetry {
     pub health: Health,
     pub metrics: Metrics,
@@ -37,15 +38,7 @@ pub struct Telemetry {
 
 impl Telemetry {
     pub fn new(is_service: bool, summary: Option<Summary>) -> Self {
-        Self {
-            health: Health::default(),
-            metrics: Metrics::new(),
-            action_counts: ActionCounts::default(),
-            action_log: ActionLog::default(),
-            recorders: Recorders::default(),
-            summary,
-            digest: is_service.then(Digest::default),
-        }
+        Self { summary, digest: is_service.then(Digest::default), ..Self::default() }
     }
 
     pub fn on_notice(&mut self, cx: &Context, notice: &Notice) {

@@ -240,17 +240,9 @@ impl Device {
         &self,
         pidfd: BorrowedFd<'_>,
         items: &mut [abi::Migration],
+        flags: u32,
     ) -> io::Result<()> {
-        self.run_batches(abi::IOC_MIGRATE_TABLES, pidfd, items, 0)
-    }
-
-    /// As [`Self::migrate_tables`], into the pool.
-    pub fn pool_tables(
-        &self,
-        pidfd: BorrowedFd<'_>,
-        items: &mut [abi::Migration],
-    ) -> io::Result<()> {
-        self.run_batches(abi::IOC_MIGRATE_TABLES, pidfd, items, abi::MIGRATE_TO_POOL)
+        self.run_batches(abi::IOC_MIGRATE_TABLES, pidfd, items, flags)
     }
 
     /// Moves the number of the pool's blocks on `node` towards `blocks`, and returns how far it came.
@@ -402,8 +394,8 @@ impl Device {
             nr_cpus: groups_by_cpu.len().try_into().map_err(io::Error::other)?,
             ..call
         };
-        // SAFETY: `call` names the extents of both arrays, which outlive the
-        // call. Only `items` is written.
+        // SAFETY: `call` names the extents of both arrays, which outlive the call.
+        // Only `items` is written.
         let call = unsafe { ioctl(&self.file, abi::IOC_REPLICATE, call) }?;
         items.truncate(call.nr_done as usize);
         Ok(Replicas { status: call.status, items, next: VirtAddr(call.next) })

@@ -1,6 +1,5 @@
 //! Counts a process's page tables by NUMA node, and migrates them.
 
-use hugepaged_mmshim::Device;
 use hugepaged_mmshim::abi::{self, Status};
 use hugepaged_types::{
     Level, Node, Region, Table, TableCensus, TableCursor, TableMove, TablesMoved, VirtAddr,
@@ -49,8 +48,8 @@ pub(crate) fn migrate(cx: &Context<'_>, moves: &[TableMove], to_pool: bool) -> R
         ..Default::default()
     };
     let mut items: Vec<_> = moves.iter().map(item).collect();
-    let migrate = if to_pool { Device::pool_tables } else { Device::migrate_tables };
-    cx.ioctl("MMSHIM_IOC_MIGRATE_TABLES", |device, fd| migrate(device, fd, &mut items))?;
+    let flags = if to_pool { abi::MIGRATE_TO_POOL } else { 0 };
+    cx.ioctl("MMSHIM_IOC_MIGRATE_TABLES", |it, fd| it.migrate_tables(fd, &mut items, flags))?;
     let tried = items.iter().filter(|item| Status::from(item.status) != Status::AlreadyThere);
     Ok(TablesMoved {
         tables: items.iter().map(|item| u64::from(item.moved)).sum(),

@@ -1,18 +1,15 @@
-//! Replicas of a process's page tables, and the pool's blocks for them.
+//! Replicas of a process's page tables.
 
 use std::os::fd::BorrowedFd;
-use std::thread;
 
 use hugepaged_mmshim::abi::{self, Status};
 use hugepaged_mmshim::{Device, Replicas};
 use hugepaged_types::{
-    Block, Cpu, Frame, Group, GroupBlock, GroupResize, Replica, ReplicaCensus, ReplicaLayout,
-    ReplicaRefusal, ReplicaRequest, VirtAddr,
+    Cpu, Replica, ReplicaCensus, ReplicaLayout, ReplicaRefusal, ReplicaRequest, VirtAddr,
 };
 
 use crate::host::Topology;
-use crate::host::affinity::AffineThread;
-use crate::{Context, Error, Result, Shim};
+use crate::{Context, Result};
 
 /// The node of each replica, and the replica of each CPU.
 fn encode(layout: &ReplicaLayout, topology: &Topology) -> (Vec<i32>, Vec<u8>) {
@@ -79,33 +76,6 @@ pub(crate) fn execute(cx: &Context<'_>, request: &ReplicaRequest) -> Result<Repl
         census.running_on = cx.process.recent_cpus(&cx.process.threads()).collect();
     }
     Ok(census)
-}
-
-/// Resizes one group's share of the pool, which one call may not finish, and lists all groups'.
-pub(crate) fn resize_and_list_pool(
-    shim: &Shim,
-    resize: Option<&GroupResize>,
-) -> Result<Vec<GroupBlock>> {
-    let device = shim.device()?;
-    if let Some(GroupResize { group, blocks, writers }) = resize {
-        // The calling CPU is the first to write new blocks, so the call runs on the group's CPUs.
-        let resize = || device.resize_group_pool(group.0, *blocks);
-        let resized = if writers.is_empty() {
-            resize()
-        } else {
-            thread::scope(|scope| AffineThread::spawn(scope, writers, resize)?.join())?
-        };
-        resized.map_err(Error::call("MMSHIM_IOC_RESIZE_POOL"))?;
-    }
-    let block = |pooled: &abi::Pooled| {
-        Some(GroupBlock {
-            block: Block::containing(Frame(pooled.frame)),
-            group: Group(pooled.node.try_into().ok()?),
-            free_pages: pooled.free.try_into().ok()?,
-        })
-    };
-    let all = device.group_pools().map_err(Error::call("MMSHIM_IOC_LIST_POOL"))?;
-    Ok(all.iter().filter_map(block).collect())
 }
 
 #[cfg(test)]

@@ -11,14 +11,8 @@ use hugepaged_types::{
 
 use crate::Entry;
 
-#[derive(Debug)]
+#[derive(Debug, smart_default::SmartDefault)]
 pub(super) struct Timeline<T>(Vec<(Time, T)>);
-
-impl<T> Default for Timeline<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
 
 impl<T: PartialEq> Timeline<T> {
     fn push(&mut self, time: Time, value: T) {

@@ -11,7 +11,7 @@ use hugepaged_config::{PodNames, ProcessInfo, Scope};
 use hugepaged_policy::{Action, CompactionRequest, Host, JobKind, JobRequest, Pause, Time};
 use hugepaged_types::*;
 
-use super::{Wire, wire_types};
+use super::{Wire, wire, wire_types};
 use crate::{Decision, Ending, Entry, Header, Sighting};
 
 // Entries.

@@ -16,6 +16,26 @@ pub(crate) trait Wire {
     fn load(stored: Self::Stored) -> Self;
 }
 
+/// Implements [`Wire`], given the stored type and the conversions to it and from it.
+macro_rules! wire {
+    (<$($inner:ident),*> $type:ty as $stored:ty, $store:expr, $load:expr) => {
+        impl<$($inner: Wire),*> Wire for $type {
+            type Stored = $stored;
+
+            fn store(&self) -> $stored {
+                let store: fn(&Self) -> $stored = $store;
+                store(self)
+            }
+
+            fn load(stored: $stored) -> Self {
+                let load: fn($stored) -> Self = $load;
+                load(stored)
+            }
+        }
+    };
+}
+use wire;
+
 /// Declares a wire type for each struct or enum listed, and implements [`Wire`] with it.
 ///
 /// Both conversions are exhaustive, so a new field or variant does not compile until it is listed.
@@ -23,17 +43,7 @@ pub(crate) trait Wire {
 macro_rules! wire_types {
     () => {};
     (struct $name:ident($inner:ty); $($rest:tt)*) => {
-        impl Wire for $name {
-            type Stored = <$inner as Wire>::Stored;
-
-            fn store(&self) -> Self::Stored {
-                <$inner>::store(&self.0)
-            }
-
-            fn load(stored: Self::Stored) -> Self {
-                Self(<$inner>::load(stored))
-            }
-        }
+        wire!(<> $name as <$inner as Wire>::Stored, |it| it.0.store(), |it| Self(Wire::load(it)));
         wire_types!($($rest)*);
     };
     (struct $name:ident { $($(#[$attr:meta])* $field:ident: $type:ty),* $(,)? } $($rest:tt)*) => {
@@ -96,103 +106,25 @@ macro_rules! wire_types {
 use wire_types;
 
 macro_rules! stored_as_is {
-    ($($type:ty),*) => { $(
-        impl Wire for $type {
-            type Stored = Self;
-
-            fn store(&self) -> Self {
-                self.to_owned()
-            }
-
-            fn load(stored: Self) -> Self {
-                stored
-            }
-        }
-    )* };
+    ($($type:ty),*) => { $(wire!(<> $type as Self, Self::clone, |it| it);)* };
 }
 stored_as_is!(bool, u8, u16, u32, u64, usize, i32, [u64; 8], String, Duration);
 
-/// Stored as a mask with one bit for each node.
-impl Wire for NodeSet {
-    type Stored = u64;
-
-    fn store(&self) -> u64 {
-        self.nodes().map(|node| 1 << node.0).sum()
-    }
-
-    fn load(mask: u64) -> Self {
-        (0..64).filter(|bit| mask & (1 << bit) != 0).map(Node).collect()
-    }
-}
-
-impl<T: Wire> Wire for Vec<T> {
-    type Stored = Vec<T::Stored>;
-
-    fn store(&self) -> Self::Stored {
-        self.iter().map(T::store).collect()
-    }
-
-    fn load(stored: Self::Stored) -> Self {
-        stored.into_iter().map(T::load).collect()
-    }
-}
-
-impl<T: Wire> Wire for Option<T> {
-    type Stored = Option<T::Stored>;
-
-    fn store(&self) -> Self::Stored {
-        self.as_ref().map(T::store)
-    }
-
-    fn load(stored: Self::Stored) -> Self {
-        stored.map(T::load)
-    }
-}
-
-impl<T: Wire, E: Wire> Wire for Result<T, E> {
-    type Stored = Result<T::Stored, E::Stored>;
-
-    fn store(&self) -> Self::Stored {
-        self.as_ref().map(T::store).map_err(E::store)
-    }
-
-    fn load(stored: Self::Stored) -> Self {
-        stored.map(T::load).map_err(E::load)
-    }
-}
-
-impl<T: Wire> Wire for Range<T> {
-    type Stored = Range<T::Stored>;
-
-    fn store(&self) -> Self::Stored {
-        self.start.store()..self.end.store()
-    }
-
-    fn load(stored: Self::Stored) -> Self {
-        T::load(stored.start)..T::load(stored.end)
-    }
-}
-
-impl<T: Wire> Wire for [T; 2] {
-    type Stored = [T::Stored; 2];
-
-    fn store(&self) -> Self::Stored {
-        self.each_ref().map(T::store)
-    }
-
-    fn load(stored: Self::Stored) -> Self {
-        stored.map(T::load)
-    }
-}
-
-impl<A: Wire, B: Wire> Wire for (A, B) {
-    type Stored = (A::Stored, B::Stored);
-
-    fn store(&self) -> Self::Stored {
-        (self.0.store(), self.1.store())
-    }
-
-    fn load((a, b): Self::Stored) -> Self {
-        (A::load(a), B::load(b))
-    }
-}
+// A set of nodes is stored as a mask, with one bit for each.
+wire!(<> NodeSet as u64,
+    |set| set.nodes().map(|node| 1 << node.0).sum(),
+    |mask| (0..64).filter(|bit| mask & (1 << bit) != 0).map(Node).collect());
+wire!(<T> Vec<T> as Vec<T::Stored>,
+    |it| it.iter().map(T::store).collect(),
+    |it| it.into_iter().map(T::load).collect());
+wire!(<T> Option<T> as Option<T::Stored>, |it| it.as_ref().map(T::store), |it| it.map(T::load));
+wire!(<T, E> Result<T, E> as Result<T::Stored, E::Stored>,
+    |it| it.as_ref().map(T::store).map_err(E::store),
+    |it| it.map(T::load).map_err(E::load));
+wire!(<T> Range<T> as Range<T::Stored>,
+    |it| it.start.store()..it.end.store(),
+    |it| T::load(it.start)..T::load(it.end));
+wire!(<T> [T; 2] as [T::Stored; 2], |it| it.each_ref().map(T::store), |it| it.map(T::load));
+wire!(<A, B> (A, B) as (A::Stored, B::Stored),
+    |(a, b)| (a.store(), b.store()),
+    |(a, b)| (A::load(a), B::load(b)));

@@ -65,8 +65,8 @@ fn by_label(counters: &IntCounterVec) -> BTreeMap<String, u64> {
     labels.map(|it| (it.value().into(), counters.with_label_values(&[it.value()]).get())).collect()
 }
 
-impl Metrics {
-    pub fn new() -> Self {
+impl Default for Metrics {
+    fn default() -> Self {
         let metrics = Self::register();
         // A series that appears only with its first count hides that count from `increase`.
         for name in Refusal::all_names() {
@@ -81,7 +81,9 @@ impl Metrics {
         }
         metrics
     }
+}
 
+impl Metrics {
     pub fn count_reload(&self, is_applied: bool) {
         self.reloads.with_label_values(&[if is_applied { "applied" } else { "refused" }]).inc();
     }

@@ -1,6 +1,7 @@
 //! The pool of page tables, judged by `/proc/kpageflags`.
 
 use hugepaged_mmshim::Device;
+use hugepaged_mmshim::abi::MIGRATE_TO_POOL;
 use hugepaged_mmshim::abi::Status::{AlreadyThere, Done, NoMemory};
 use hugepaged_mmshim::abi::{GOVERN_POOL_TABLES, TABLE_POOLED, TABLE_UNMOVABLE};
 
@@ -113,7 +114,7 @@ fn tables_that_exist_migrate_into_the_pool() {
         let movable = census.iter().filter(|it| it.table.flags & TABLE_UNMOVABLE == 0);
         let mut items: Vec<_> = movable.map(|it| it.to(0)).collect();
         items.dedup();
-        lab.device.pool_tables(child.pidfd(), &mut items).unwrap();
+        lab.device.migrate_tables(child.pidfd(), &mut items, MIGRATE_TO_POOL).unwrap();
         assert!(items.iter().all(|item| expected == item.status.into()), "{items:?}");
     };
     all_end_as(NoMemory);

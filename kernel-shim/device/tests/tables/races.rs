@@ -117,7 +117,7 @@ fn pass(lab: &Tables, child: &Process, node: i16, moved: &mut [usize]) -> io::Re
             .map(|it| migration(it.level, it.addr, node))
             .collect();
         items.sort_by_key(|item| (item.level, item.addr));
-        lab.device.migrate_tables(child.pidfd(), &mut items)?;
+        lab.device.migrate_tables(child.pidfd(), &mut items, 0)?;
         for item in items {
             let expected = [Status::Done, Status::AlreadyThere, Status::Unmapped, Status::Busy];
             assert!(expected.contains(&item.status.into()), "{item:?}");

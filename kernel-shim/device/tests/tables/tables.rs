@@ -86,7 +86,7 @@ impl Tables {
 
     pub fn migrate(&self, process: &Process, items: &[Migration]) -> Vec<(Status, u16)> {
         let mut items = items.to_vec();
-        self.device.migrate_tables(process.pidfd(), &mut items).unwrap();
+        self.device.migrate_tables(process.pidfd(), &mut items, 0).unwrap();
         items.iter().map(|item| (item.status.into(), item.moved)).collect()
     }
 
