@@ -1,8 +1,9 @@
 //! The fixtures are never written again: if one stops reading as below, then so do the recordings
 //! that users have.
 //!
-//! `version-1.rec` holds the format as first released, without the fields added since.
-//! `version-1-extended.rec` holds the same entries with those fields, and the later variants.
+//! `version-1.rec` holds the format's first entries, without the fields added since.
+//! `version-1-500a106.rec` was written by that release, and holds every variant that it had.
+//! `version-1-extended.rec` holds today's variants and fields.
 
 use std::io::Read;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use hugepaged_recording::{
 use hugepaged_types::*;
 
 const ORIGINAL: &[u8] = include_bytes!("version-1.rec");
+const RELEASED: &[u8] = include_bytes!("version-1-500a106.rec");
 const EXTENDED: &[u8] = include_bytes!("version-1-extended.rec");
 const ID: ProcessId = ProcessId { generation: 3, pid: 4242 };
 const REGION: Region = Region(77);
@@ -477,6 +479,27 @@ fn extended_entries() -> Vec<Entry> {
     all
 }
 
+/// The entry without what 500a106 lacked.
+fn as_released(mut entry: Entry) -> Option<Entry> {
+    use Reply::{CountingStopped, FaultsGranted, Partial, PartialSplit};
+    use Request::{ClearAccessedNoSplit, CountAllZeroes, FindPartial, SplitPartial, StopCounting};
+    match &mut entry {
+        Entry::Asked(_, ClearAccessedNoSplit(_) | CountAllZeroes(_) | StopCounting)
+        | Entry::Asked(_, FindPartial(_) | SplitPartial(_))
+        | Entry::Replied(_, CountingStopped | FaultsGranted(_) | Partial(_) | PartialSplit(_)) => {
+            return None;
+        }
+        Entry::Asked(_, Request::MeasureOverhead { no_split, .. }) => *no_split = false,
+        Entry::Asked(_, Request::OverrideThp(thp)) => thp.fault_limit = None,
+        Entry::Replied(_, Reply::Scanned(scan)) => scan.footprint.is_unadvisable = false,
+        Entry::Replied(_, Reply::Read(samples)) => samples[0].lazy_free = 0,
+        Entry::Memory(readings) => readings[0].is_swapping = false,
+        Entry::Host(host) => host.clearing_deactivates = false,
+        _ => {}
+    }
+    Some(entry)
+}
+
 fn write(entries: Vec<Entry>, ending: Ending) -> Vec<u8> {
     let mut file = Vec::new();
     let mut encoder = Encoder::new(&mut file, MAX_FILE_BYTES).unwrap();
@@ -497,7 +520,10 @@ fn uncompressed(file: &[u8]) -> Vec<u8> {
 
 #[test]
 fn version_1_opens_whole() {
-    for (file, entries) in [(ORIGINAL, original_entries()), (EXTENDED, extended_entries())] {
+    let released = extended_entries().into_iter().filter_map(as_released).collect();
+    for (file, entries) in
+        [(ORIGINAL, original_entries()), (RELEASED, released), (EXTENDED, extended_entries())]
+    {
         let mut reader = Reader::new(file).unwrap();
         assert_eq!(reader.header, header());
         let expected: Vec<_> = entries.into_iter().map(|entry| (Time(TOOK), entry)).collect();
