@@ -27,7 +27,7 @@ pub const STUDIES: [Study; 7] = [
     Study {
         name: "promotion",
         description: "seconds until 90% of a hot heap is huge",
-        estimated_seconds_per_round: 30,
+        estimated_seconds_per_round: 100,
         run: promotion::run,
     },
     Study {
