@@ -68,13 +68,13 @@ fn cgroup_paths_and_log_names_are_judged() {
     let is_matched = |bytes: &Vec<u8>| {
         let text = String::from_utf8_lossy(bytes);
         let pod_names = text.lines().last().and_then(PodNames::of_log).map(|(_, names)| names);
-        let facts = ProcessInfo {
+        let info = ProcessInfo {
             cgroup: Membership::parse(&text).path,
             pod_names,
             ..ProcessInfo::default()
         };
-        let is_matched = config.match_rules(&facts, Scope::Service).rule.is_some();
-        assert!(!is_matched || facts.workload().unwrap().starts_with("prod/"));
+        let is_matched = config.match_rules(&info, Scope::Service).rule.is_some();
+        assert!(!is_matched || info.workload().unwrap().starts_with("prod/"));
         is_matched
     };
     assert!(mutants(sample.as_bytes(), 5000).filter(is_matched).count() > 50);

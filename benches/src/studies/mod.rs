@@ -27,7 +27,7 @@ pub const STUDIES: [Study; 7] = [
     Study {
         name: "promotion",
         description: "seconds until 90% of a hot heap is huge",
-        estimated_seconds_per_round: 100,
+        estimated_seconds_per_round: 30,
         run: promotion::run,
     },
     Study {
@@ -63,7 +63,7 @@ pub const STUDIES: [Study; 7] = [
     Study {
         name: "scale",
         description: "the engine, for a minute on the simulated kernel",
-        estimated_seconds_per_round: 30,
+        estimated_seconds_per_round: 100,
         run: scale::run,
     },
 ];

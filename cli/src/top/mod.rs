@@ -46,7 +46,7 @@ pub async fn run(socket: Option<PathBuf>, interval: Duration) -> anyhow::Result<
             let _ = timeout(interval.max(MIN_INTERVAL), detail_request.changed()).await;
         }
     };
-    let appraising = async {
+    let estimating = async {
         loop {
             if let Ok(mut client) = Client::connect(socket.as_deref()) {
                 let _ = client.call::<ProcessList>(Method::Appraise {}).await;
@@ -63,7 +63,7 @@ pub async fn run(socket: Option<PathBuf>, interval: Duration) -> anyhow::Result<
         result = show(&mut terminal, view, inbox, detail_requests) => result,
         _ = terminate.recv() => Ok(()),
         never = fetching => never,
-        never = appraising => never,
+        never = estimating => never,
     };
     ratatui::restore();
     result

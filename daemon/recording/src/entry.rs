@@ -23,9 +23,9 @@ pub struct Header {
 
 /// A process as rules see it, so that a replay can match it against another config.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Sighting {
+pub struct RecordedProcess {
     pub id: ProcessId,
-    pub facts: ProcessInfo,
+    pub info: ProcessInfo,
     pub scope: Scope,
     pub cgroups: Vec<DomainId>,
 }
@@ -81,10 +81,10 @@ pub enum Entry {
     Began(Header),
     /// The effective config, as TOML.
     Configured(String),
-    Process(Sighting),
+    Process(RecordedProcess),
     /// What rules can match of a process has changed, but its settings under the recorded config
     /// have not.
-    Renamed(Sighting),
+    Renamed(RecordedProcess),
     // The engine's events.
     Tick,
     Paused(Pause),
@@ -97,7 +97,7 @@ pub enum Entry {
     StartJob(JobRequest),
     StartCompaction(CompactionRequest),
     CancelJob,
-    Appraise(Vec<ProcessId>),
+    EstimateBenefit(Vec<ProcessId>),
     GuestTables(ProcessId, Vec<GuestBlock>),
     GuestHomes(ProcessId, Vec<(GuestBlock, Node)>),
     VcpuNodes(VcpuNodes),
@@ -124,7 +124,7 @@ impl Entry {
             Event::StartJob(request) => Self::StartJob(request),
             Event::StartCompaction(request) => Self::StartCompaction(request),
             Event::CancelJob => Self::CancelJob,
-            Event::EstimateBenefit(ids) => Self::Appraise(ids),
+            Event::EstimateBenefit(ids) => Self::EstimateBenefit(ids),
             Event::GuestTables(id, blocks) => Self::GuestTables(id, blocks),
             Event::GuestHomes(id, homes) => Self::GuestHomes(id, homes),
             Event::VcpuNodes(nodes) => Self::VcpuNodes(nodes),

@@ -7,7 +7,7 @@ mod file;
 mod replay;
 mod wire;
 
-pub use entry::{Decision, Ending, Entry, Header, Sighting};
+pub use entry::{Decision, Ending, Entry, Header, RecordedProcess};
 pub use file::{
     Encoder, Error, FORMAT_VERSION, MAX_FILE_BYTES, Reader, create_file, parse_size_limit,
 };

@@ -12,7 +12,7 @@ use flate2::read::MultiGzDecoder;
 use hugepaged_config::{PodNames, ProcessInfo, Scope};
 use hugepaged_policy::{Action, CompactionRequest, Host, JobKind, JobRequest, Pause, Time};
 use hugepaged_recording::{
-    Decision, Encoder, Ending, Entry, Error, Header, MAX_FILE_BYTES, Reader, Sighting,
+    Decision, Encoder, Ending, Entry, Error, Header, MAX_FILE_BYTES, Reader, RecordedProcess,
 };
 use hugepaged_types::*;
 
@@ -228,7 +228,7 @@ fn frames() -> Vec<Entry> {
 }
 
 fn original_entries() -> Vec<Entry> {
-    let facts = ProcessInfo {
+    let info = ProcessInfo {
         comm: "java".into(),
         exe: "/usr/bin/java".into(),
         cmdline: "java -jar search.jar".into(),
@@ -237,7 +237,8 @@ fn original_entries() -> Vec<Entry> {
         cgroup: "/system.slice/search.service".into(),
         pod_names: Some(PodNames { pod: "prod/search".into(), container: "server".into() }),
     };
-    let seen = |scope| Sighting { id: ID, facts: facts.clone(), scope, cgroups: vec![DomainId(1)] };
+    let seen =
+        |scope| RecordedProcess { id: ID, info: info.clone(), scope, cgroups: vec![DomainId(1)] };
     let usages =
         [Usage::Limited { used: Bytes(1), limit: Bytes(2) }, Usage::Unlimited, Usage::Unreadable];
     let mut all = vec![
@@ -272,7 +273,7 @@ fn original_entries() -> Vec<Entry> {
             dry_run: false,
         }),
         Entry::CancelJob,
-        Entry::Appraise(vec![ID]),
+        Entry::EstimateBenefit(vec![ID]),
     ];
     all.extend([Pause::No, Pause::Until(Time(TOOK)), Pause::UntilResumed].map(Entry::Paused));
     all.extend([JobKind::Promote, JobKind::Demote, JobKind::SplitUnderused].map(|kind| {

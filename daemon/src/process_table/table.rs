@@ -8,7 +8,7 @@ use hugepaged_config::{Config, ProcessInfo, RuleMatch, Scope};
 use hugepaged_kernel::Identity;
 use hugepaged_kernel::host::{MemoryCgroup, MemoryHierarchy};
 use hugepaged_policy::{Event, GuestRefusal, Mode, ProcessSettings};
-use hugepaged_recording::Sighting;
+use hugepaged_recording::RecordedProcess;
 use hugepaged_types::{Bytes, DomainId, Failure, ProcessId};
 
 use crate::discovery::Description;
@@ -51,9 +51,9 @@ impl Entry {
         Some(&config.rules.get(self.rule_match.rule?)?.name)
     }
 
-    pub fn sighting(&self, id: ProcessId) -> Sighting {
-        let (facts, cgroups) = (self.info().clone(), self.cgroups.clone());
-        Sighting { id, facts, scope: self.scope, cgroups }
+    pub fn recorded(&self, id: ProcessId) -> RecordedProcess {
+        let (info, cgroups) = (self.info().clone(), self.cgroups.clone());
+        RecordedProcess { id, info, scope: self.scope, cgroups }
     }
 
     fn event(&self, id: ProcessId) -> Event {

@@ -102,7 +102,7 @@ impl Recorders {
                 Entry::Host(report.host()),
                 Entry::Paused(report.pause()),
             ]);
-            entries.extend(cx.processes.iter().map(|(id, it)| Entry::Process(it.sighting(id))));
+            entries.extend(cx.processes.iter().map(|(id, it)| Entry::Process(it.recorded(id))));
         }
         let now = cx.now();
         if entries.into_iter().all(|entry| recorder.push(now, entry)) {
@@ -131,7 +131,7 @@ impl Recorders {
     pub fn record_event(&mut self, cx: &Context, now: Time, event: &Event) {
         self.record(now, || match event {
             Event::Configured { .. } => Some(config_entry(cx)),
-            Event::Process { id, .. } => Some(Entry::Process(cx.processes.get(*id)?.sighting(*id))),
+            Event::Process { id, .. } => Some(Entry::Process(cx.processes.get(*id)?.recorded(*id))),
             other => Entry::of_event(other),
         });
     }
@@ -141,7 +141,7 @@ impl Recorders {
     }
 
     pub fn record_renaming(&mut self, cx: &Context, id: ProcessId) {
-        self.record(cx.now(), || Some(Entry::Renamed(cx.processes.get(id)?.sighting(id))));
+        self.record(cx.now(), || Some(Entry::Renamed(cx.processes.get(id)?.recorded(id))));
     }
 
     pub async fn finish(&mut self, now: Time) {

@@ -2,7 +2,7 @@
 
 use hugepaged_config::{Config, ProcessInfo, Scope};
 use hugepaged_policy::{Command, Event, ProcessSettings, Time};
-use hugepaged_recording::{Encoder, Ending, Entry, Header, MAX_FILE_BYTES, Sighting};
+use hugepaged_recording::{Encoder, Ending, Entry, Header, MAX_FILE_BYTES, RecordedProcess};
 use hugepaged_types::{DomainId, ProcessId};
 
 pub struct Tape {
@@ -11,9 +11,9 @@ pub struct Tape {
 }
 
 /// Each process is named `pN`, where N is its PID.
-fn sighting(id: ProcessId, cgroups: Vec<DomainId>) -> Sighting {
-    let facts = ProcessInfo { comm: format!("p{}", id.pid), ..ProcessInfo::default() };
-    Sighting { id, facts, scope: Scope::Service, cgroups }
+fn recorded(id: ProcessId, cgroups: Vec<DomainId>) -> RecordedProcess {
+    let info = ProcessInfo { comm: format!("p{}", id.pid), ..ProcessInfo::default() };
+    RecordedProcess { id, info, scope: Scope::Service, cgroups }
 }
 
 impl Tape {
@@ -26,14 +26,14 @@ impl Tape {
     }
 
     pub(super) fn judge(&self, id: ProcessId) -> ProcessSettings {
-        self.config.match_rules(&sighting(id, Vec::new()).facts, Scope::Service).settings
+        self.config.match_rules(&recorded(id, Vec::new()).info, Scope::Service).settings
     }
 
     pub(super) fn note(&mut self, now: Time, event: &Event, commands: &[Command]) {
         let entry = match event {
             Event::Configured { .. } => Some(Entry::Configured(self.config.to_table().to_string())),
             Event::Process { id, cgroups, .. } => {
-                Some(Entry::Process(sighting(*id, cgroups.clone())))
+                Some(Entry::Process(recorded(*id, cgroups.clone())))
             }
             other => Entry::of_event(other),
         };

@@ -69,11 +69,11 @@ pub struct Comparison {
 /// With no `config`, each recorded config applies from the time at which it was loaded.
 pub fn replay(file: &[u8], config: Option<&Config>) -> Result<Comparison, Error> {
     let mut reader = Reader::new(file)?;
-    let (mut recorded, mut facts) = (Tallies::new(), BTreeMap::new());
+    let (mut recorded, mut info) = (Tallies::new(), BTreeMap::new());
     for (_, entry) in &mut reader {
         match entry {
             Entry::Decided(decision) => count(&mut recorded, decision),
-            Entry::Process(seen) | Entry::Renamed(seen) => _ = facts.insert(seen.id, seen.facts),
+            Entry::Process(seen) | Entry::Renamed(seen) => _ = info.insert(seen.id, seen.info),
             _ => {}
         }
     }
@@ -83,12 +83,12 @@ pub fn replay(file: &[u8], config: Option<&Config>) -> Result<Comparison, Error>
         let (tallies, guesses) = model::replay(file, config)?;
         (tallies, Some(guesses))
     };
-    let processes = facts.into_iter().filter_map(|(id, facts)| {
+    let processes = info.into_iter().filter_map(|(id, info)| {
         let tallies = [recorded.remove(&id), replayed.remove(&id)];
         tallies
             .iter()
             .any(Option::is_some)
-            .then(|| (id, facts, tallies.map(Option::unwrap_or_default)))
+            .then(|| (id, info, tallies.map(Option::unwrap_or_default)))
     });
     Ok(Comparison {
         length: reader.latest.since(reader.first),

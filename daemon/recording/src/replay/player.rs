@@ -6,7 +6,7 @@ use hugepaged_config::Config;
 use hugepaged_policy::{Command, Engine, Event, ProcessSettings, Settings, Time};
 use hugepaged_types::{Failure, ProcessId, Reply};
 
-use crate::{Entry, Error, Header, Sighting};
+use crate::{Entry, Error, Header, RecordedProcess};
 
 pub(super) struct Player {
     pub engine: Engine,
@@ -14,7 +14,7 @@ pub(super) struct Player {
     /// `config` replaces every recorded config.
     is_fixed: bool,
     dry_run: bool,
-    pub known: BTreeMap<ProcessId, Sighting>,
+    pub known: BTreeMap<ProcessId, RecordedProcess>,
 }
 
 impl Player {
@@ -28,8 +28,8 @@ impl Player {
         }
     }
 
-    pub fn settings_for(&self, seen: &Sighting) -> ProcessSettings {
-        self.config.match_rules(&seen.facts, seen.scope).settings
+    pub fn settings_for(&self, seen: &RecordedProcess) -> ProcessSettings {
+        self.config.match_rules(&seen.info, seen.scope).settings
     }
 
     pub fn play(&mut self, time: Time, entry: Entry) -> Result<Vec<Command>, Error> {
@@ -76,7 +76,7 @@ impl Player {
             Entry::StartJob(request) => Event::StartJob(request),
             Entry::StartCompaction(request) => Event::StartCompaction(request),
             Entry::CancelJob => Event::CancelJob,
-            Entry::Appraise(ids) => Event::EstimateBenefit(ids),
+            Entry::EstimateBenefit(ids) => Event::EstimateBenefit(ids),
             Entry::GuestTables(id, blocks) => Event::GuestTables(id, blocks),
             Entry::GuestHomes(id, homes) => Event::GuestHomes(id, homes),
             Entry::VcpuNodes(nodes) => Event::VcpuNodes(nodes),

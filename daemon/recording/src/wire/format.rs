@@ -12,7 +12,7 @@ use hugepaged_policy::{Action, CompactionRequest, Host, JobKind, JobRequest, Pau
 use hugepaged_types::*;
 
 use super::{Wire, wire, wire_types};
-use crate::{Decision, Ending, Entry, Header, Sighting};
+use crate::{Decision, Ending, Entry, Header, RecordedProcess};
 
 // Entries.
 wire_types! {
@@ -20,7 +20,7 @@ wire_types! {
         release: String, started_at: u64, backend: String, sampler: String, dry_run: bool,
         is_from_start: bool,
     }
-    struct Sighting { id: ProcessId, facts: ProcessInfo, scope: Scope, cgroups: Vec<DomainId> }
+    struct RecordedProcess { id: ProcessId, info: ProcessInfo, scope: Scope, cgroups: Vec<DomainId> }
     struct Decision { process: ProcessId, region: Region, action: Action, is_done: bool }
     enum Ending {
         "AsAsked" AsAsked, "SizeLimit" SizeLimit, "DaemonExited" DaemonExited,
@@ -29,8 +29,8 @@ wire_types! {
     enum Entry {
         "Began" Began(header: Header),
         "Configured" Configured(text: String),
-        "Process" Process(sighting: Sighting),
-        "Renamed" Renamed(sighting: Sighting),
+        "Process" Process(process: RecordedProcess),
+        "Renamed" Renamed(process: RecordedProcess),
         "Tick" Tick,
         "Paused" Paused(pause: Pause),
         "Host" Host(host: Host),
@@ -42,7 +42,7 @@ wire_types! {
         "StartJob" StartJob(request: JobRequest),
         "StartCompaction" StartCompaction(request: CompactionRequest),
         "CancelJob" CancelJob,
-        "Appraise" Appraise(ids: Vec<ProcessId>),
+        "Appraise" EstimateBenefit(ids: Vec<ProcessId>),
         "GuestTables" GuestTables(id: ProcessId, blocks: Vec<GuestBlock>),
         "GuestHomes" GuestHomes(id: ProcessId, homes: Vec<(GuestBlock, Node)>),
         "VcpuNodes" VcpuNodes(nodes: Vec<Option<Node>>),
