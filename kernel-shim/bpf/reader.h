@@ -1,4 +1,4 @@
-/* SPDX-License-Identifier: GPL-2.0 */
+/* SPDX-License-Identifier: GPL-2.0 OR MIT */
 /* What passes between reader.bpf.c and user space. build.rs generates the Rust types from it. */
 #ifndef READER_H
 #define READER_H

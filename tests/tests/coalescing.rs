@@ -44,12 +44,17 @@ fn wait_for_runs(daemon: &Daemon, subject: &Subject, regions: u64, longest: usiz
     assert!(is_reached, "{reached:?}\n{}{}", daemon.text("ps"), daemon.text("metrics"));
 }
 
-/// Until no page of theirs has moved for several passes.
+/// The layout of a process at rest is read once in 15 scans.
+fn wait_for_a_layout_pass(daemon: &Daemon, subjects: &[Subject]) {
+    daemon.wait_for_scans_until(subjects.iter().map(Subject::pid), |scans, _| scans > 16);
+}
+
+/// Until a pass moves no page of theirs.
 fn wait_for_rest(daemon: &Daemon, subjects: &[Subject], regions: u64) {
     let frames = || subjects.iter().map(|subject| subject.frames(0..regions)).collect::<Vec<_>>();
     assert!(eventually(|| {
         let before = frames();
-        (0..2).for_each(|_| daemon.wait_for_scans(subjects.iter().map(Subject::pid)));
+        wait_for_a_layout_pass(daemon, subjects);
         frames() == before
     }));
 }
@@ -78,7 +83,7 @@ fn two_scattered_processes_reach_95_percent_in_32_runs_and_come_to_rest() {
         assert!(shown["percent_in_longest_32"].as_f64().unwrap() >= 95.0, "{shown}");
         subject.verify();
     }
-    daemon.wait_for_scans(subjects.iter().map(Subject::pid));
+    wait_for_a_layout_pass(&daemon, &subjects);
     assert_eq!(copied(), at_rest);
 }
 

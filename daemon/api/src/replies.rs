@@ -105,7 +105,7 @@ pub struct Process {
     pub main_reason: Option<String>,
     /// The scans of the process that have ended, each with its sampling windows.
     pub scans: u64,
-    /// Scans have found no change for a while, and now come at their slowest.
+    /// Scans come at their slowest, as they do once they stop finding changes.
     pub steady: bool,
     pub overhead: Option<Overhead>,
     /// Absent before the first scan of the physical layout, and without the right to see frames.

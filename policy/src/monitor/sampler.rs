@@ -120,6 +120,7 @@ impl ProcessTask for Sampler {
     }
 
     fn wake(&mut self, process: &ProcessState, host: &HostState) {
+        self.is_steady = false;
         if self.phase == Phase::Idle {
             self.interval = self.fast_interval(process, host);
             self.due = self.due.min(self.idle_since + self.interval);

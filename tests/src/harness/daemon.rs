@@ -287,17 +287,26 @@ impl Daemon {
     pub fn wait_for_scans(&self, pids: impl IntoIterator<Item = i32>) {
         /// A process that keeps changing never slows them.
         const ENOUGH: u64 = 6;
-        let progress = |pid| {
-            let row = self.row(pid);
-            (row["scans"].as_u64().expect("the daemon knows the process"), row["steady"] == true)
-        };
-        let before: Vec<_> = pids.into_iter().map(|pid| (pid, progress(pid).0)).collect();
+        self.wait_for_scans_until(pids, |scans, is_steady| {
+            scans >= if is_steady { 2 } else { ENOUGH }
+        });
+    }
+
+    /// `is_done` is given each process's scans since this call, and whether they have slowed down.
+    #[track_caller]
+    pub fn wait_for_scans_until(
+        &self,
+        pids: impl IntoIterator<Item = i32>,
+        is_done: impl Fn(u64, bool) -> bool,
+    ) {
+        let scans = |row: &Value| row["scans"].as_u64().unwrap_or(0);
+        let before: Vec<_> = pids.into_iter().map(|pid| (pid, scans(&self.row(pid)))).collect();
         for (pid, before) in before {
-            let is_done = eventually(|| {
-                let (scans, is_steady) = progress(pid);
-                scans >= before + if is_steady { 2 } else { ENOUGH }
+            let has_come = eventually(|| {
+                let row = self.row(pid);
+                is_done(scans(&row).saturating_sub(before), row["steady"] == true)
             });
-            assert!(is_done, "process {pid} is not scanned:\n{}", self.text("ps"));
+            assert!(has_come, "process {pid} is not scanned:\n{}", self.text("ps"));
         }
     }
 

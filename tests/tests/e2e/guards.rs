@@ -148,12 +148,17 @@ fn case_11_a_pinned_region_is_retried_only_a_few_times() {
     needs_real_kernel!();
     let mut subject = Subject::hot(3);
     subject.order(Order::Pin(1));
+    let started = std::time::Instant::now();
     let (collapses, daemon) = Interceptor::start(Launch::on([subject.pid()]));
     daemon.wait_for_huge(&subject, 2);
     assert!(eventually(|| daemon.status()["refusals"]["pinned"].as_u64() >= Some(3)));
     daemon.wait_for_state(subject.pid(), "pinned", Bytes::REGION);
     daemon.wait_for_scans([subject.pid()]);
-    assert!(collapses.calls() <= 2 + 3, "{}", collapses.calls());
+    // The waits between attempts are 1 s, 4 s, 16 s and so on.
+    let calls = collapses.calls();
+    let attempts =
+        [0, 1, 5, 21, 85].iter().filter(|&&at| started.elapsed().as_secs() >= at).count();
+    assert!(calls <= 2 + attempts, "{calls} after {:?}", started.elapsed());
     subject.verify();
 }
 

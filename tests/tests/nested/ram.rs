@@ -68,7 +68,7 @@ fn the_host_takes_back_what_the_guest_frees_and_zeroes() {
         machine.guest.meet();
         let always_recovering = "bloat.high_watermark = '0.2%'\nbloat.low_watermark = '0.1%'";
         let daemon = machine.daemon(always_recovering);
-        let mut before = Bytes::ZERO;
+        let mut before = Bytes::UNLIMITED;
         assert!(eventually(|| {
             daemon.wait_for_scans([machine.pid]);
             daemon.metric("freed_bytes_total") > 0

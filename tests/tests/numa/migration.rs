@@ -149,7 +149,8 @@ fn a_wide_process_causes_no_ping_pong() {
         main_thread_to(subject.pid(), to);
         subject.order(Order::Purge { regions: part.clone(), keep: 0 });
         subject.fill(part.clone(), 1);
-        daemon.wait_for_scans([subject.pid()]);
+        // This sets the pace: the thread is back on each node before the daemon forgets it there.
+        std::thread::sleep(std::time::Duration::from_secs(3));
     }
     assert_eq!((daemon.metric(MIGRATED), tables_on(node)), (0, before));
 }
