@@ -134,8 +134,8 @@ fn long_no_peer_serves_more_hot_memory_or_bloats_less() {
     }));
 
     assert_eq!((ours.hot as u64, ours.cold, ours.sparse), (FULL / 8, 0, 0));
-    // The daemon also tries collapsing on two regions of its own.
-    assert!(ours.copied <= Bytes::regions(FULL / 8 + 2));
+    // The daemon also collapses three regions of its own: to probe promotion, splitting and sampling.
+    assert!(ours.copied <= Bytes::regions(FULL / 8 + 3));
     assert!(peers[1..].iter().all(|peer| peer.hot > 0), "a peer did not work: {peers:?}");
     assert!(peers.iter().all(|peer| ours.resident <= peer.resident + Bytes::mib(1)), "{peers:?}");
 }
