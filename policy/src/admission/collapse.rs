@@ -21,7 +21,10 @@ pub(crate) fn admit_collapse(
 ) -> Result<Bytes, State> {
     let ProcessContext { process, host, out } = cx;
     if let Some(reason) = host.blocked_reason(who, process, budgets) {
-        return Err(reason);
+        // As in `explain`, only a region that is otherwise fit waits for memory or a budget.
+        let own = classify_for(who, process.regions.get(slot), host.criteria(process));
+        let is_shortage = host.shortage(who, process, budgets) == Some(reason);
+        return Err(if is_shortage && own != State::Waiting { own } else { reason });
     }
     if !who.is_rehearsal() && !host.rate.allows(host.now) {
         return Err(State::Waiting);

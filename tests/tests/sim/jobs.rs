@@ -51,3 +51,17 @@ fn a_job_that_has_stopped_does_nothing_later() {
     sim.run(4000.0);
     assert_eq!(sim.huge(id), when_stopped);
 }
+
+#[test]
+fn a_region_that_is_unfit_anyway_is_not_blamed_on_a_spent_budget() {
+    let mut sim = Sim::new(settings(PolicyChoice::Off, 3));
+    let id = sim.spawn([&[SimRegion::COLD; 8][..], &[SimRegion::new(2, 0)]].concat());
+    sim.run(2.0);
+    promote(&mut sim, &[id]);
+    sim.run(2.0);
+    let skipped = sim.notices.iter().rev().find_map(|(_, notice)| match notice {
+        Notice::Job(progress) => Some(Vec::from_iter(progress.skipped.clone())),
+        _ => None,
+    });
+    assert_eq!(skipped.unwrap(), [("max-huge", Bytes::mib(10)), ("sparse", Bytes::kib(8))]);
+}
