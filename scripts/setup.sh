@@ -5,7 +5,7 @@ BUILD_PACKAGES=(build-essential clang libelf-dev pkg-config zlib1g-dev)
 # shellcheck disable=SC2034 # used by ./dev
 TEST_PACKAGES=(
     default-jdk-headless golang-go libjemalloc2 libmimalloc-dev libtcmalloc-minimal4
-    prometheus redis-server sudo tmux util-linux
+    postgresql prometheus redis-server sudo tmux util-linux
 )
 # shellcheck disable=SC2034 # used by ./dev
 LINT_PACKAGES=(default-jdk-headless golang-go shellcheck)
@@ -65,7 +65,7 @@ install_missing() {
     "${AS_ROOT[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends "${missing[@]}"
     # The tests start their own, and Debian starts a server as it installs one.
     for package in "${missing[@]}"; do
-        if [[ $package =~ ^(redis-server|memcached|prometheus)$ && -d /run/systemd/system ]]; then
+        if [[ $package =~ ^(redis-server|memcached|postgresql|prometheus)$ && -d /run/systemd/system ]]; then
             "${AS_ROOT[@]}" systemctl disable --now "$package"
         fi
     done

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 use nix::{errno::Errno, libc};
-use procfs::process::{MMPermissions, Process};
+use procfs::process::{MMPermissions, MemoryMap, Process};
 
 use crate::size::HUGE_PAGE;
 
@@ -24,11 +24,21 @@ pub struct CollapseLoop {
 
 impl CollapseLoop {
     pub fn start(pid: i32) -> Self {
+        let private = MMPermissions::WRITE | MMPermissions::PRIVATE;
+        Self::on(pid, move |map| map.inode == 0 && map.perms.contains(private))
+    }
+
+    /// Also on files and shared memory.
+    pub fn on_everything(pid: i32) -> Self {
+        Self::on(pid, |map| map.perms.contains(MMPermissions::READ))
+    }
+
+    fn on(pid: i32, is_wanted: impl Fn(&MemoryMap) -> bool + Send + 'static) -> Self {
         let (running, stopped) = mpsc::channel();
         let thread = thread::spawn(move || {
-            let first = collapse_all(pid)?;
+            let first = collapse_all(pid, &is_wanted)?;
             while stopped.recv_timeout(PASS_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                collapse_all(pid)?;
+                collapse_all(pid, &is_wanted)?;
             }
             Ok(first)
         });
@@ -42,10 +52,9 @@ impl CollapseLoop {
     }
 }
 
-fn collapse_all(pid: i32) -> Result<Vec<Duration>> {
-    let private = MMPermissions::WRITE | MMPermissions::PRIVATE;
+fn collapse_all(pid: i32, is_wanted: impl Fn(&MemoryMap) -> bool) -> Result<Vec<Duration>> {
     let maps = Process::new(pid)?.maps()?;
-    let maps = maps.iter().filter(|map| map.inode == 0 && map.perms.contains(private));
+    let maps = maps.iter().filter(|map| is_wanted(map));
     // SAFETY: the call takes no pointer.
     let pidfd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
     let collapse = |region| {

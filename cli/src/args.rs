@@ -106,14 +106,17 @@ pub struct Subject {
     /// Select this process
     #[arg(long)]
     pid: Option<i32>,
+    /// Select this process and its descendants
+    #[arg(long, value_name = "PID")]
+    tree: Option<i32>,
     /// Select all processes of this systemd unit, or of this pod (NAMESPACE/NAME)
     #[arg(long)]
     unit: Option<String>,
 }
 
 impl From<Subject> for hugepaged_api::Subject {
-    fn from(Subject { pid, unit }: Subject) -> Self {
-        Self { pid, unit }
+    fn from(Subject { pid, tree, unit }: Subject) -> Self {
+        Self { pid, tree, unit }
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use hugepaged_api::{Process, Text};
 use serde::Serialize;
 
-/// A pod, a unit, or a process that is in neither.
+/// A pod, a unit, or a tree of processes that are in neither.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Workload {
     pub name: Text,
@@ -16,7 +16,11 @@ pub struct Workload {
     pub resident_bytes: u64,
     /// The part of `resident_bytes` that is shared memory. It counts once, as in `explain`.
     pub shared_bytes: u64,
+    #[serde(skip)]
+    pub unmanaged_shared_bytes: u64,
     pub huge_bytes: u64,
+    pub page_table_bytes: u64,
+    pub saved_page_table_bytes: u64,
     pub hot_bytes: u64,
     pub busy_cpus: f64,
     pub saved_cpus: Option<f64>,
@@ -34,7 +38,10 @@ impl Workload {
             mode: process.mode.clone(),
             resident_bytes: process.resident_bytes,
             shared_bytes: process.shared_bytes,
+            unmanaged_shared_bytes: process.unmanaged_shared_bytes,
             huge_bytes: process.huge_bytes,
+            page_table_bytes: process.page_table_bytes,
+            saved_page_table_bytes: process.saved_page_table_bytes,
             hot_bytes: estimate.hot_bytes,
             busy_cpus: estimate.busy_cpus,
             saved_cpus: estimate.gain_percent.map(|gain| gain / 100.0 * estimate.busy_cpus),
@@ -49,9 +56,12 @@ impl Workload {
         if self.mode != other.mode {
             self.mode = "mixed".into();
         }
-        self.resident_bytes +=
-            other.resident_bytes.saturating_sub(self.shared_bytes.min(other.shared_bytes));
-        self.shared_bytes = self.shared_bytes.max(other.shared_bytes);
+        let counted_twice = self.unmanaged_shared_bytes.min(other.unmanaged_shared_bytes);
+        self.resident_bytes += other.resident_bytes.saturating_sub(counted_twice);
+        self.shared_bytes += other.shared_bytes.saturating_sub(counted_twice);
+        self.unmanaged_shared_bytes += other.unmanaged_shared_bytes - counted_twice;
+        self.page_table_bytes += other.page_table_bytes;
+        self.saved_page_table_bytes += other.saved_page_table_bytes;
         self.huge_bytes += other.huge_bytes;
         self.hot_bytes += other.hot_bytes;
         self.busy_cpus += other.busy_cpus;
@@ -62,7 +72,7 @@ impl Workload {
             self.saved_cpus.map(|saved| 100.0 * saved / self.busy_cpus.max(f64::MIN_POSITIVE));
     }
 
-    /// The processes come largest first. A login session is no service, so its processes stay apart.
+    /// The processes come largest first. A login session is no service, so its trees stay apart.
     pub fn group(processes: &[Process]) -> Vec<Self> {
         let mut workloads = BTreeMap::<_, Self>::new();
         for process in processes {
@@ -71,7 +81,7 @@ impl Workload {
             let name = process.pod.clone().or(unit);
             let one = Self::of_process(process);
             let one = Self { name: name.clone().unwrap_or(one.name.clone()), ..one };
-            let workload = workloads.entry(name.ok_or(process.pid));
+            let workload = workloads.entry(name.ok_or(process.tree));
             workload.and_modify(|all| all.absorb(one.clone())).or_insert(one);
         }
         workloads.into_values().collect()
@@ -150,6 +160,7 @@ mod tests {
     fn a_unit_gains_by_the_cpu_time_of_its_processes() {
         let process = |pid, unit: &str, busy_cpus, gain_percent| Process {
             pid,
+            tree: pid,
             unit: Some(unit.into()),
             estimate: Estimate { hot_bytes: 1, busy_cpus, gain_percent, bloat_bytes: None },
             ..Process::default()
@@ -174,6 +185,7 @@ mod tests {
             unit: Some("db.service".into()),
             resident_bytes: shared_bytes + 1,
             shared_bytes,
+            unmanaged_shared_bytes: shared_bytes,
             ..Process::default()
         };
         let processes = [backend(1, 80), backend(2, 100), backend(3, 90)];

@@ -27,6 +27,10 @@ pub struct Args {
     #[arg(long)]
     pub dry_run: bool,
 
+    /// Start the command with a library that aligns large shared mappings for huge pages
+    #[arg(long, requires = "command")]
+    pub preload: bool,
+
     /// Manage this running process; may be repeated
     #[arg(long = "pid", value_name = "PID", value_parser = clap::value_parser!(i32).range(1..))]
     pub pids: Vec<i32>,

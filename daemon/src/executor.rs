@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use hugepaged_kernel::{Backend, Cancel, Identity, Target, exit};
+use hugepaged_kernel::{Backend, Cancel, Identity, Object, ObjectKey, ObjectMapping, Target, exit};
 use hugepaged_types::{
     Failure, FrameReply, FrameRequest, ProcessId, ReplicaRequest, Reply, Request,
 };
@@ -35,9 +35,33 @@ impl Handle {
     }
 }
 
+/// What the executor keeps for one object.
+pub struct ObjectHandle {
+    object: Arc<Object>,
+    /// Of the latest request.
+    cancel: Cancel,
+}
+
+impl ObjectHandle {
+    pub fn new(key: ObjectKey) -> Self {
+        Self { object: Arc::new(Object::new(key)), cancel: Cancel::default() }
+    }
+
+    pub fn cancel(&self) {
+        self.cancel.cancel();
+    }
+}
+
+pub struct Answer {
+    pub id: ProcessId,
+    pub reply: Reply,
+    /// After a scan of a process, the objects that it maps.
+    pub mappings: Option<Vec<ObjectMapping>>,
+}
+
 pub struct Executor {
     pub backend: Arc<Backend>,
-    pub replies: Mailbox<(ProcessId, Reply)>,
+    pub replies: Mailbox<Answer>,
     pub frame_replies: Mailbox<FrameReply>,
 }
 
@@ -58,7 +82,26 @@ impl Executor {
             if matches!(reply, Reply::Failed(_)) && exit::is_exiting(id.pid) {
                 reply = Reply::Failed(Failure::Gone);
             }
-            replies.send((id, reply));
+            let scanned = target.get().filter(|_| matches!(reply, Reply::Scanned(_)));
+            replies.send(Answer { id, reply, mappings: scanned.map(Target::objects) });
+        });
+    }
+
+    pub fn submit_on_object<'a>(
+        &self,
+        id: ProcessId,
+        handle: &mut ObjectHandle,
+        mappers: impl Iterator<Item = &'a Handle>,
+        request: Request,
+    ) {
+        handle.cancel = Cancel::default();
+        let (object, cancel) = (Arc::clone(&handle.object), handle.cancel.clone());
+        let mappers: Vec<_> = mappers.map(|mapper| Arc::clone(&mapper.target)).collect();
+        let (backend, replies) = (Arc::clone(&self.backend), self.replies.clone());
+        spawn_blocking(move || {
+            let targets: Vec<_> = mappers.iter().filter_map(|target| target.get()).collect();
+            let reply = backend.execute_on_object(&object, &targets, &request, &cancel);
+            replies.send(Answer { id, reply, mappings: None });
         });
     }
 

@@ -147,6 +147,7 @@ impl Reader {
             },
             usage: usage_of(DomainId::HOST, None, host.map(|host| host.usage)),
             is_swapping: something_swaps,
+            is_reclaiming: host_reclaims,
         }];
         for (&domain, cgroup) in cgroups {
             let usage = usage_of(domain, Some(cgroup), cgroup.usage(slab));
@@ -160,6 +161,7 @@ impl Reader {
                 stalled: if reclaims { cgroup.stalled() } else { None },
                 is_swapping: something_swaps
                     && (usage == Usage::Unreadable || (reclaims && cgroup.may_hold_swap())),
+                is_reclaiming: reclaims,
             });
         }
         self.failing_since = failing_since;

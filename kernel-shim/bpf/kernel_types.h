@@ -51,11 +51,34 @@ struct task_struct {
 	struct mm_struct *mm;
 } __relocated;
 
+struct super_block {
+	__u32 s_dev;
+} __relocated;
+
+struct inode {
+	struct super_block *i_sb;
+	unsigned long i_ino;
+	__u32 i_generation;
+} __relocated;
+
+struct file {
+	struct inode *f_inode;
+} __relocated;
+
+struct vm_userfaultfd_ctx {
+	struct userfaultfd_ctx *ctx;
+} __relocated;
+
+#define VM_UFFD_MISSING 0x200
+
 struct vm_area_struct {
 	unsigned long vm_start;
 	unsigned long vm_end;
 	unsigned long vm_flags;
 	const struct vm_operations_struct *vm_ops;
+	unsigned long vm_pgoff;
+	struct file *vm_file;
+	struct vm_userfaultfd_ctx vm_userfaultfd_ctx;
 } __relocated;
 
 struct bpf_iter_meta {

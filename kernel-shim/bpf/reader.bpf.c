@@ -288,13 +288,25 @@ int mappings(struct bpf_iter__task_vma *ctx)
 	struct vm_area_struct *vma = ctx->vma;
 	struct task_struct *task = ctx->task;
 	struct mapping_report report = {};
+	struct inode *inode;
 
 	if (!task || !vma)
 		goto out;
 	report.start = BPF_CORE_READ(vma, vm_start);
 	report.end = BPF_CORE_READ(vma, vm_end);
 	report.vm_flags = BPF_CORE_READ(vma, vm_flags);
+	/* The flag of userfaultfd's minor mode differs between kernels. */
+	if (bpf_core_field_exists(vma->vm_userfaultfd_ctx.ctx) &&
+	    BPF_CORE_READ(vma, vm_userfaultfd_ctx.ctx))
+		report.vm_flags |= VM_UFFD_MISSING;
 	report.anonymous = !BPF_CORE_READ(vma, vm_ops);
+	inode = BPF_CORE_READ(vma, vm_file, f_inode);
+	if (inode) {
+		report.pgoff = BPF_CORE_READ(vma, vm_pgoff);
+		report.inode = BPF_CORE_READ(inode, i_ino);
+		report.device = BPF_CORE_READ(inode, i_sb, s_dev);
+		report.generation = BPF_CORE_READ(inode, i_generation);
+	}
 	if (bpf_core_field_exists(task->mm->notifier_subscriptions))
 		report.has_notifiers = !!BPF_CORE_READ(task, mm, notifier_subscriptions);
 	report.only_advised = allows_only_advised(BPF_CORE_READ(task, mm));

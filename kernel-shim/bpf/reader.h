@@ -45,6 +45,11 @@ struct mapping_report {
 	__u64 start;
 	__u64 end;
 	__u64 vm_flags;
+	/* The mapped file, if there is one, and the offset in it in pages. */
+	__u64 pgoff;
+	__u64 inode;
+	__u32 device;
+	__u32 generation;
 	__u32 anonymous;
 	/* The last two fields describe the whole address space. */
 	__u16 has_notifiers;

@@ -12,6 +12,7 @@ use crate::access::sampler::{Detail, Sampler, SamplerKind};
 use crate::access::scanner::Scanner;
 use crate::host::{self, Topology};
 use crate::numa::{cache_latency, migrate, page_tables, replicas, table_pool};
+use crate::object::{Object, ObjectBackend};
 use crate::overhead::accessed_bits;
 use crate::overhead::pmu::Pmu;
 use crate::physical::{census, locate, moves, placement, reserve};
@@ -20,7 +21,7 @@ use crate::process::footprint::FootprintReader;
 use crate::thp::actions::Thp;
 use crate::thp::{overrides, partially_mapped};
 use crate::virt::{ept, free_pages, vcpus};
-use crate::{Cancel, Context, Process, Result, Shim, Target};
+use crate::{Cancel, Context, Error, Process, Result, Shim, Target};
 
 pub struct Backend {
     pub options: Options,
@@ -30,6 +31,7 @@ pub struct Backend {
     topology: Topology,
     scanner: Scanner,
     thp: Thp,
+    objects: ObjectBackend,
     pmu: Option<Pmu>,
     shim: Shim,
 }
@@ -40,10 +42,10 @@ impl Backend {
         let mut probes = Probes::default();
         let opened = if options.sampler == SamplerChoice::Auto { Shim::open() } else { None };
         let shim = opened.and_then(|it| probes.record(Probe::Shim, it)).unwrap_or_default();
-        let (sampler, thp): (Box<dyn Sampler>, _) = if shim.is_present() {
-            (Box::new(shim.clone()), Thp(Some(Box::new(shim.clone()))))
+        let ourselves = Process::ourselves()?;
+        let (sampler, (thp, collapses_read_only)): (Box<dyn Sampler>, _) = if shim.is_present() {
+            (Box::new(shim.clone()), (Thp(Some(Box::new(shim.clone()))), false))
         } else {
-            let ourselves = Process::ourselves()?;
             (probes.stock_sampler(&ourselves, options.sampler), probes.stock_thp(&ourselves))
         };
         let pmu = options.use_pmu.then(|| probes.record(Probe::Pmu, Pmu::probe(options.events())));
@@ -64,9 +66,13 @@ impl Backend {
             ..Host::default()
         };
         let footprints = FootprintReader::new(topology.clone(), !shim.is_present());
-        let scanner = Scanner { sampler, footprints };
+        let scanner = Scanner { sampler, footprints, collapses_read_only };
+        // The shim scans only private memory.
+        let object_sampler = (shim.is_present())
+            .then(|| Probes::default().stock_sampler(&ourselves, SamplerChoice::PageIdle));
+        let objects = ObjectBackend::new(ourselves, object_sampler);
         let (options, pmu) = (options.clone(), pmu.flatten());
-        Ok(Self { options, probes, features, topology, scanner, thp, pmu, shim })
+        Ok(Self { options, probes, features, topology, scanner, thp, objects, pmu, shim })
     }
 
     pub fn is_stock(&self) -> bool {
@@ -101,6 +107,19 @@ impl Backend {
         let reply = self.dispatch(target, request, cancel);
         // If the process has gone, whatever was read by PID may be another process's.
         target.process.ensure_alive().and(reply).unwrap_or_else(|error| Reply::Failed(error.into()))
+    }
+
+    /// Carries out a request on an object, through the processes that map it. Blocks likewise.
+    pub fn execute_on_object(
+        &self,
+        object: &Object,
+        mappers: &[&Target],
+        request: &Request,
+        cancel: &Cancel,
+    ) -> Reply {
+        let Self { objects, scanner, topology, .. } = self;
+        let reply = objects.execute(object, mappers, request, (scanner, topology, cancel));
+        reply.unwrap_or_else(|error| Reply::Failed(error.into()))
     }
 
     /// Carries out a host-wide request. Blocks for as long as the kernel does.
@@ -166,6 +185,9 @@ impl Backend {
             Request::Replicate(request) => Reply::Replicas(replicas::execute(cx, request)?),
             Request::Guest(request) => Reply::Guest(ept::execute(cx, *request)?),
             Request::LocateVcpus => Reply::Vcpus(vcpus::locate(process, topology)),
+            Request::Remap(_) => {
+                return Err(Error::Unsupported("only objects are remapped".into()));
+            }
         })
     }
 

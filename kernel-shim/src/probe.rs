@@ -56,11 +56,12 @@ impl Probes {
         Box::new(PagemapSampler::new(us, page_idle))
     }
 
-    pub(crate) fn stock_thp(&mut self, us: &Process) -> Thp {
-        let Some(madvise) = self.record(Probe::Promote, Madvise::probe(us)) else {
-            return Thp(None);
+    /// Also returns whether read-only anonymous memory can be collapsed.
+    pub(crate) fn stock_thp(&mut self, us: &Process) -> (Thp, bool) {
+        let Some(collapses_read_only) = self.record(Probe::Promote, Madvise::probe(us)) else {
+            return (Thp(None), false);
         };
-        self.record(Probe::FreeZeroPages, madvise.probe_freeing(us));
-        Thp(Some(Box::new(madvise)))
+        self.record(Probe::FreeZeroPages, Madvise.probe_freeing(us));
+        (Thp(Some(Box::new(Madvise))), collapses_read_only)
     }
 }

@@ -52,6 +52,10 @@ impl Scratch {
         self.make_writable(PAGE)
     }
 
+    pub fn sealed(self) -> Result<Self> {
+        self.protect(REGION, ProtFlags::PROT_READ).map(|()| self)
+    }
+
     fn make_writable(&self, length: usize) -> Result<()> {
         self.protect(length, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)
     }

@@ -135,6 +135,18 @@ pub(crate) fn iterate_task(program: BorrowedFd<'_>, tid: i32) -> nix::Result<Fil
     unsafe { own(result.into()) }.map(File::from)
 }
 
+/// The pages of a range of a file that are cached, and those that were evicted. Linux 6.5 and later.
+pub(crate) fn cachestat(file: &File, offset: Bytes, length: Bytes) -> nix::Result<(u64, u64)> {
+    const SYS_CACHESTAT: i64 = 451;
+    let (range, mut counts) = ([offset.0, length.0], [0u64; 5]);
+    // SAFETY: the kernel reads two words of `range` and writes five to `counts`. Both outlive the call.
+    let result = unsafe {
+        libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), range.as_ptr(), counts.as_mut_ptr(), 0)
+    };
+    let [cached, _dirty, _writeback, evicted, _] = counts;
+    Errno::result(result).map(|_| (cached, evicted))
+}
+
 /// `struct pm_scan_arg`.
 #[derive(Default)]
 #[repr(C)]

@@ -1,5 +1,6 @@
 //! A managed process, with the state that features keep for it between requests.
 
+use crate::mappings::file::ObjectMapping;
 use crate::overhead::pmu::CounterCache;
 use crate::process::identity::Identity;
 use crate::thp::interleave::NodeDeficits;
@@ -25,6 +26,11 @@ impl Target {
     /// Opens whichever process has this PID now.
     pub fn open_pid(pid: i32) -> Result<Self> {
         Self::open(Identity::read(pid)?)
+    }
+
+    /// The files and shared memory that the process mapped at its last scan. This may block.
+    pub fn objects(&self) -> Vec<ObjectMapping> {
+        self.process.last_vma_map().map(|map| map.objects.clone()).unwrap_or_default()
     }
 
     pub fn pid(&self) -> i32 {

@@ -69,7 +69,7 @@ spec:
             # the host, and see /sys read-only.
             capabilities:
               drop: [ALL]
-              add: [SYS_NICE, SYS_PTRACE, DAC_READ_SEARCH, SYS_ADMIN]
+              add: [SYS_NICE, SYS_PTRACE, DAC_READ_SEARCH, SYS_ADMIN, FOWNER]
             runAsUser: 0
             readOnlyRootFilesystem: true
             # The default profiles keep a container from other containers' processes,

@@ -59,6 +59,44 @@ pub enum Order {
     },
     /// Maps shared anonymous memory over these regions.
     Share(Range<u64>),
+    /// Attaches a new SysV segment as the arena.
+    Attach {
+        regions: u64,
+    },
+    /// Maps a file as the arena, from its page `first_page` on.
+    MapObject {
+        path: std::path::PathBuf,
+        regions: u64,
+        first_page: u64,
+        how: Mapped,
+    },
+    /// Makes a shared mapping of so many regions and a page where the kernel likes, and fills it.
+    /// Replies with its address.
+    MapAnywhere {
+        regions: u64,
+        is_sysv: bool,
+    },
+    /// Takes the first `pages` pages of each region to hold data already, and reads them.
+    Adopt {
+        regions: Range<u64>,
+        pages: u64,
+    },
+    /// Drops its own mappings of the first `pages` pages of each region of shared memory.
+    DropHeads {
+        regions: Range<u64>,
+        pages: u64,
+    },
+    /// As `Purge`, in shared memory.
+    Punch {
+        regions: Range<u64>,
+        keep: u64,
+    },
+    /// Maps these regions of shared memory by PTEs, even where their pages are huge.
+    MapByPtes(Range<u64>),
+    /// Makes the regions executable and read-only.
+    Seal(Range<u64>),
+    /// Replies 0 if `MADV_COLLAPSE` on the region gives `EINVAL`.
+    TryCollapse(u64),
     /// From now on, keeps reading every filled page of these regions and of no other.
     Heat(Vec<u64>),
     /// From now on, does this without a pause.
@@ -127,6 +165,14 @@ pub enum Order {
     Verify,
     /// Checks only what was written.
     VerifyData,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Mapped {
+    Writable,
+    ReadOnly,
+    /// Private and executable.
+    AsCode,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

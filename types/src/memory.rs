@@ -30,4 +30,6 @@ pub struct MemoryReading {
     /// For a cgroup, whether its limit sends pages to swap. For the host, whether the host or any
     /// cgroup is swapping.
     pub is_swapping: bool,
+    /// Whether the domain has had to reclaim lately, be it only page cache.
+    pub is_reclaiming: bool,
 }

@@ -10,7 +10,7 @@ use crate::{
     TableCursor, TableMove, TablesMoved, VcpuNodes, VmaExclusion,
 };
 
-/// One address space. `exec` or PID reuse gives a new one.
+/// One address space, or one object. `exec` or PID reuse gives a new address space.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ProcessId {
     /// Never reused, and rising with the order of discovery.
@@ -80,6 +80,8 @@ pub enum Request {
     LocateVcpus,
     /// Migrate the pages of each region to the node given with it.
     MigrateToNode(Vec<(Region, Node)>),
+    /// Map these huge pages of an object by PMDs, in each process that maps them by PTEs.
+    Remap(Vec<Region>),
 }
 
 /// Overrides the host's THP settings for one process. The default overrides nothing.
@@ -119,6 +121,8 @@ pub struct PromotionRequest {
     /// Whether the kernel may reclaim memory to allocate the huge page. A stock kernel always may.
     pub may_reclaim: bool,
     pub site: Destination,
+    /// Whether an object's pages may come to be charged to another cgroup than now.
+    pub may_move_charge: bool,
 }
 
 /// Where to allocate a huge page.
@@ -171,6 +175,8 @@ pub enum Reply {
     Partial(Vec<PartialPages>),
     PartialSplit(Vec<ActionResult>),
     CountingStopped,
+    /// The number of page tables that were replaced by PMDs.
+    Remapped(u32),
 }
 
 /// A region's huge pages that have lost their PMD mapping, as when the process has unmapped a
@@ -244,6 +250,14 @@ pub enum Refusal {
     LazyFree,
     /// The region's NUMA node could supply a huge page only by reclaim.
     NodeFull,
+    /// Some pages of a file are not in the page cache, and a collapse would read them.
+    NotCached,
+    /// A file has dirty pages, which a collapse would write back.
+    Dirty,
+    /// A process that the daemon does not know maps the pages too.
+    OtherMapper,
+    /// The pages are charged to another cgroup than the one that a collapse would charge.
+    OtherCgroup,
 }
 
 impl Refusal {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use strum::{IntoStaticStr, VariantNames};
 
-use crate::{Bytes, Node, NodeSet, PAGES_PER_REGION, Region, Span};
+use crate::{Bytes, Node, NodeSet, ObjectKind, PAGES_PER_REGION, Region, Span};
 
 /// What the accessed bits of a region say.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,9 +29,13 @@ pub enum VmaExclusion {
     ReadOnly,
     /// The VMA lacks `MADV_HUGEPAGE`, under `PR_THP_DISABLE_EXCEPT_ADVISED`.
     NotAdvised,
+    /// The address and the file offset differ modulo 2 MiB, so no PMD can map the region.
+    Misaligned,
+    /// A file is mapped shared and writable, where one store would dirty a whole huge page.
+    WritableFile,
 }
 
-/// One region of private anonymous memory. Counts are in 4 KiB pages.
+/// One region of private anonymous memory, or of an object. Counts are in 4 KiB pages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RegionSample {
     pub region: Region,
@@ -59,6 +63,8 @@ pub struct RegionSample {
     pub gigantic: bool,
     /// Pages freed with `MADV_FREE`, and not written since.
     pub lazy_free: u16,
+    /// An object's page is huge, and some process still maps it by PTEs.
+    pub is_pte_mapped: bool,
 }
 
 impl RegionSample {
@@ -102,6 +108,10 @@ pub struct Footprint {
     pub vcpus: u16,
     /// The main thread has exited, so this kernel refuses `process_madvise` on the process.
     pub is_unadvisable: bool,
+    pub page_tables: Bytes,
+    /// Set for an object that this kernel can put on huge pages. An object's CPU time is the sum
+    /// of its mappers', and it has each flag that one of them has.
+    pub object: Option<ObjectKind>,
 }
 
 /// One slice of an address space.

@@ -1,6 +1,8 @@
 //! The programs that are measured: how to start each, and how to give it a turn.
 
+pub(crate) mod compiled;
 pub(crate) mod jvm;
+pub(crate) mod postgres;
 mod preload;
 pub(crate) mod stores;
 pub(crate) mod sysbench;
@@ -41,6 +43,16 @@ pub(crate) type Start = fn(Load, Pages) -> Result<Box<dyn Program>>;
 
 pub(crate) trait Program: Send {
     fn process(&self) -> &Process;
+
+    /// The process that is to get huge pages, with its children.
+    fn pid(&self) -> i32 {
+        self.process().pid()
+    }
+
+    /// How much of its shared memory or files is hot, unless that is all that it maps of them.
+    fn hot_bytes(&self) -> Option<u64> {
+        None
+    }
 
     /// Returns the work done, in the program's own unit.
     fn turn(&mut self) -> Result<u64>;

@@ -1,6 +1,8 @@
 //! Benchmarks of the daemon itself.
 
 mod cost;
+mod mappers;
+mod objects;
 mod pair;
 mod precision;
 mod promotion;
@@ -23,7 +25,7 @@ pub struct Study {
     pub run: fn(rounds: u16) -> Result<()>,
 }
 
-pub const STUDIES: [Study; 7] = [
+pub const STUDIES: [Study; 12] = [
     Study {
         name: "promotion",
         description: "seconds until 90% of a hot heap is huge",
@@ -65,6 +67,36 @@ pub const STUDIES: [Study; 7] = [
         description: "the engine, for a minute on the simulated kernel",
         estimated_seconds_per_round: 100,
         run: scale::run,
+    },
+    Study {
+        name: "postgres",
+        description: "PostgreSQL under pgbench -S, with 64 clients and no hugetlb pool",
+        estimated_seconds_per_round: 120,
+        run: objects::postgres,
+    },
+    Study {
+        name: "zgc",
+        description: "a JVM on ZGC that updates a HashMap at random",
+        estimated_seconds_per_round: 70,
+        run: objects::zgc,
+    },
+    Study {
+        name: "lmdb",
+        description: "LMDB, gets of random keys",
+        estimated_seconds_per_round: 70,
+        run: objects::lmdb,
+    },
+    Study {
+        name: "code",
+        description: "calls at random into a large text",
+        estimated_seconds_per_round: 50,
+        run: objects::code,
+    },
+    Study {
+        name: "mappers",
+        description: "the daemon at rest, with 500 mappers of one segment",
+        estimated_seconds_per_round: 110,
+        run: mappers::run,
     },
 ];
 

@@ -11,7 +11,7 @@ use super::root::Root;
 const OPTIONS: [(&[&str], &str, &str); 2] = [
     (
         &["memory-backend-memfd", "memory-backend-file", "-mem-path"],
-        "has shared or file-backed RAM, which cannot be promoted or traded",
+        "has shared or file-backed RAM, which gets no 1 GiB page and cannot be traded",
         "use memory-backend-ram, unless it needs vhost-user, virtiofs or hugetlb",
     ),
     (

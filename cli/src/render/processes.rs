@@ -9,6 +9,7 @@ use hugepaged_types::VirtAddr;
 
 use super::format::{Column, or_dash, size, table};
 use super::guests::guest_table;
+use crate::workloads::{Ranking, Workload};
 
 fn overhead(overhead: &Overhead) -> String {
     match overhead.percent_without_huge {
@@ -50,6 +51,7 @@ const PROCESS_COLUMNS: &[Column<'_, Process>] = &[
     (">HUGE", &|it| size(it.huge_bytes)),
     (">AS 1G?", &|it| or_dash((it.gigantic_bytes > 0).then(|| size(it.gigantic_bytes)))),
     (">WAITING", &|it| size(it.waiting_bytes)),
+    (">TABLES", &|it| size(it.page_table_bytes)),
     (">STRANDED?", &|it| or_dash((it.stranded_bytes > 0).then(|| size(it.stranded_bytes)))),
     (">RUNS: TOP 32, 128?", &|it| or_dash(it.contiguity.as_ref().map(runs))),
     (">LOCAL TABLES?", &|it| or_dash(it.page_tables.as_ref().map(tables))),
@@ -57,6 +59,24 @@ const PROCESS_COLUMNS: &[Column<'_, Process>] = &[
     ("OVERHEAD ON 4K", &|it| or_dash(it.overhead.as_ref().map(overhead))),
     ("NOT HUGE", &|it| or_dash(it.main_reason.as_ref())),
 ];
+
+const GROUP_COLUMNS: &[Column<'_, Workload>] = &[
+    ("UNIT OR TREE", &|it| it.name.to_string()),
+    (">PROCESSES", &|it| it.pids.len().to_string()),
+    (">RSS", &|it| size(it.resident_bytes)),
+    (">SHARED", &|it| size(it.shared_bytes)),
+    (">HUGE", &|it| size(it.huge_bytes)),
+    (">TABLES", &|it| size(it.page_table_bytes)),
+    (">TABLES SAVED", &|it| size(it.saved_page_table_bytes)),
+];
+
+/// The totals of the units and trees that have several processes.
+fn group_table(processes: &[Process]) -> Option<String> {
+    let mut groups = Workload::group(processes);
+    groups.retain(|group| group.pids.len() > 1);
+    Ranking::Resident.sort(&mut groups);
+    (!groups.is_empty()).then(|| table(&groups, GROUP_COLUMNS))
+}
 
 const REGION_COLUMNS: &[Column<'_, RegionRun>] = &[
     (">PID", &|it| it.pid.to_string()),
@@ -67,7 +87,8 @@ const REGION_COLUMNS: &[Column<'_, RegionRun>] = &[
 ];
 
 pub fn processes(list: &ProcessList) -> String {
-    let parts = [Some(table(&list.processes, PROCESS_COLUMNS)), guest_table(&list.processes)];
+    let all = &list.processes;
+    let parts = [Some(table(all, PROCESS_COLUMNS)), group_table(all), guest_table(all)];
     parts.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }
 
@@ -86,6 +107,13 @@ pub fn explanation(explanation: &Explanation) -> String {
         parts.push(format!(
             "Stranded: {} more is held, though RSS does not show it. It was released from huge pages that are not split yet.\n",
             size(explanation.stranded_bytes)
+        ));
+    }
+    if explanation.saved_page_table_bytes > 0 {
+        parts.push(format!(
+            "Page tables: {}. Huge mappings of shared memory and files save about {} more.\n",
+            size(explanation.page_table_bytes),
+            size(explanation.saved_page_table_bytes)
         ));
     }
     parts.extend(guest_table(&explanation.processes));

@@ -105,7 +105,7 @@ impl Fetcher {
         let detail = match detail_request {
             DetailRequest::Nothing => Ok(Detail::Nothing),
             DetailRequest::AddressSpace(pid) => {
-                let subject = Subject { pid: Some(pid), unit: None };
+                let subject = Subject { pid: Some(pid), tree: None, unit: None };
                 let explanation =
                     client.call::<Explanation>(Method::Explain { subject, regions: Some(true) });
                 explanation.await.map(Detail::AddressSpace)

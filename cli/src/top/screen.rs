@@ -19,6 +19,8 @@ use crate::workloads::Ranking;
 const KEYS: &str = "q quit  ↑↓ select  u units  m memory  sort: g gain  b bloat  r RSS  h huge";
 /// From this width on, there is a column for the main reason.
 const WIDE: u16 = 100;
+/// From this width on, there are columns for page tables too.
+const WIDER: u16 = 120;
 
 pub fn draw(frame: &mut Frame<'_>, view: &View) {
     let needed = u16::try_from(view.rows.len() + 2).unwrap_or(u16::MAX);
@@ -69,7 +71,11 @@ fn table(view: &View, width: u16) -> Table<'static> {
     let ranked = |title: &str, ranking| {
         right(format!("{}{title}", if view.ranking == ranking { "▼" } else { "" }))
     };
-    let shown = if width >= WIDE { 9 } else { 8 };
+    let shown = match width {
+        WIDER.. => 11,
+        WIDE.. => 9,
+        _ => 8,
+    };
     let headings = [
         right(if view.is_by_unit { "PROCS" } else { "PID" }.into()),
         if view.is_by_unit { "UNIT" } else { "NAME" }.into(),
@@ -80,6 +86,8 @@ fn table(view: &View, width: u16) -> Table<'static> {
         ranked("~GAIN", Ranking::Benefit),
         ranked("~BLOAT", Ranking::Bloat),
         " NOT HUGE".into(),
+        right("TABLES".into()),
+        right("~SAVED".into()),
     ];
     let rows = view.rows.iter().map(|row| {
         let cells = [
@@ -96,10 +104,13 @@ fn table(view: &View, width: u16) -> Table<'static> {
             right(or_dash(row.gain_percent.map(|gain| format!("{gain:.1}%")))),
             right(or_dash(row.bloat_bytes.map(Bytes))),
             format!(" {}", or_dash(row.main_reason.as_ref())).into(),
+            right(size(row.page_table_bytes)),
+            right(size(row.saved_page_table_bytes)),
         ];
         Row::new(cells.into_iter().take(shown))
     });
-    let widths = [7, 0, 7, 9, 9, 9, 6, 9, 17].map(|it| if it == 0 { Fill(1) } else { Length(it) });
+    let widths =
+        [7, 0, 7, 9, 9, 9, 6, 9, 17, 9, 9].map(|it| if it == 0 { Fill(1) } else { Length(it) });
     Table::new(rows, widths.into_iter().take(shown))
         .header(Row::new(headings.into_iter().take(shown)).bold())
         .row_highlight_style(Style::new().on_dark_gray().bold())

@@ -104,11 +104,14 @@ pub struct LogFilter {
     pub limit: Option<usize>,
 }
 
-/// One process, or all processes of a unit.
+/// One process, a tree of processes, or all processes of a unit.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Subject {
     pub pid: Option<i32>,
+    /// A process and its descendants.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tree: Option<i32>,
     pub unit: Option<String>,
 }
 

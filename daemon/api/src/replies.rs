@@ -91,9 +91,17 @@ pub struct Process {
     pub pod: Option<Text>,
     pub rule: Option<String>,
     pub mode: String,
+    /// The PID of its topmost ancestor that runs the same program, or else its own.
+    pub tree: i32,
+    /// Shared memory and files that the daemon manages count for one of their mappers alone.
     pub resident_bytes: u64,
     /// The part of `resident_bytes` in shmem and tmpfs.
     pub shared_bytes: u64,
+    /// The part of `shared_bytes` that the daemon does not manage. Other rows may count it too.
+    pub unmanaged_shared_bytes: u64,
+    pub page_table_bytes: u64,
+    /// The page tables that huge mappings of shared memory and files make unnecessary. An estimate.
+    pub saved_page_table_bytes: u64,
     pub huge_bytes: u64,
     /// The part of `huge_bytes` on 1 GiB pages.
     pub gigantic_bytes: u64,
@@ -234,6 +242,8 @@ pub struct Explanation {
     pub resident_bytes: u64,
     /// Memory held beyond `resident_bytes`, as for [`Process::stranded_bytes`].
     pub stranded_bytes: u64,
+    pub page_table_bytes: u64,
+    pub saved_page_table_bytes: u64,
     pub bytes_by_state: BTreeMap<String, u64>,
     /// What each state in `bytes_by_state` means.
     pub meanings: BTreeMap<String, String>,

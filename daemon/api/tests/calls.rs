@@ -24,7 +24,7 @@ fn declared_methods() -> Vec<(&'static str, Map<String, Value>)> {
             "float" => json!(1.5),
             "bool" => json!(true),
             "string" => json!("a"),
-            "Subject" => json!({ "pid": 1, "unit": "a" }),
+            "Subject" => json!({ "pid": 1, "tree": 1, "unit": "a" }),
             other => panic!("no sample of {other}"),
         };
         Some((name.to_owned(), value))

@@ -3,7 +3,8 @@
 //!
 //! `version-1.rec` holds the format's first entries, without the fields added since.
 //! `version-1-500a106.rec` was written by that release, and holds every variant that it had.
-//! `version-1-extended.rec` holds today's variants and fields.
+//! `version-1-extended.rec` holds the variants and fields for private memory, and
+//! `version-1-objects.rec` all of today's.
 
 use std::io::Read;
 use std::time::Duration;
@@ -19,6 +20,7 @@ use hugepaged_types::*;
 const ORIGINAL: &[u8] = include_bytes!("version-1.rec");
 const RELEASED: &[u8] = include_bytes!("version-1-500a106.rec");
 const EXTENDED: &[u8] = include_bytes!("version-1-extended.rec");
+const OBJECTS: &[u8] = include_bytes!("version-1-objects.rec");
 const ID: ProcessId = ProcessId { generation: 3, pid: 4242 };
 const REGION: Region = Region(77);
 const SPAN: Span = Span { start: Region(70), end: Region(80) };
@@ -40,6 +42,7 @@ fn requests() -> Vec<Request> {
                     region: REGION,
                     max_holes: 2,
                     may_reclaim: true,
+                    may_move_charge: false,
                     site,
                 })
                 .into(),
@@ -89,7 +92,7 @@ fn replies() -> Vec<Reply> {
         running_on: NodeSet::from_iter([Node(1)]),
         memory_allowed: NodeSet::from_iter([Node(2)]),
         vcpus: 0,
-        is_unadvisable: false,
+        ..Footprint::default()
     };
     let result = |outcome| ActionResult { region: REGION, outcome, took: TOOK };
     let mut runs = RunLengths::default();
@@ -261,6 +264,7 @@ fn original_entries() -> Vec<Entry> {
                     usage,
                     stalled: Some(Share(5)),
                     is_swapping: false,
+                    is_reclaiming: false,
                 })
                 .into(),
         ),
@@ -469,6 +473,7 @@ fn extended_entries() -> Vec<Entry> {
             usage: Usage::Unlimited,
             stalled: None,
             is_swapping: true,
+            is_reclaiming: false,
         }]),
         Entry::GuestTables(ID, vec![GuestBlock(1)]),
         Entry::GuestHomes(ID, vec![(GuestBlock(1), Node(2))]),
@@ -519,12 +524,66 @@ fn uncompressed(file: &[u8]) -> Vec<u8> {
     bytes
 }
 
+fn object_entries() -> Vec<Entry> {
+    let object = ID.object(1);
+    let scan = |kind| {
+        let sample = RegionSample::private(REGION, 512, Access::NotRead);
+        Reply::Scanned(ScanResult {
+            span: SPAN,
+            regions: vec![RegionSample { is_pte_mapped: true, ..sample }],
+            footprint: Footprint {
+                page_tables: Bytes(9),
+                object: Some(kind),
+                ..Footprint::default()
+            },
+            guest_ram: Vec::new(),
+        })
+    };
+    let refusals = [
+        Refusal::NotCached,
+        Refusal::Dirty,
+        Refusal::OtherMapper,
+        Refusal::OtherCgroup,
+        Refusal::Excluded(VmaExclusion::Misaligned),
+        Refusal::Excluded(VmaExclusion::WritableFile),
+    ];
+    let results = refusals.map(|it| ActionResult { region: REGION, outcome: Err(it), took: TOOK });
+    let replies = [
+        scan(ObjectKind::SharedMemory),
+        scan(ObjectKind::File),
+        Reply::Promoted(results.into()),
+        Reply::Remapped(5),
+    ];
+    let promotion = PromotionRequest {
+        region: REGION,
+        max_holes: 0,
+        may_reclaim: false,
+        site: Destination::Anywhere,
+        may_move_charge: true,
+    };
+    let requests = [Request::Promote(vec![promotion]), Request::Remap(vec![REGION])];
+    let mut entries = extended_entries();
+    entries.extend(requests.map(|request| Entry::Asked(object, request)));
+    entries.extend(replies.map(|reply| Entry::Replied(object, reply)));
+    entries.push(Entry::Memory(vec![MemoryReading {
+        domain: DomainId::HOST,
+        usage: Usage::Unlimited,
+        stalled: None,
+        is_swapping: false,
+        is_reclaiming: true,
+    }]));
+    entries
+}
+
 #[test]
 fn version_1_opens_whole() {
     let released = extended_entries().into_iter().filter_map(as_released).collect();
-    for (file, entries) in
-        [(ORIGINAL, original_entries()), (RELEASED, released), (EXTENDED, extended_entries())]
-    {
+    for (file, entries) in [
+        (ORIGINAL, original_entries()),
+        (RELEASED, released),
+        (EXTENDED, extended_entries()),
+        (OBJECTS, object_entries()),
+    ] {
         let mut reader = Reader::new(file).unwrap();
         assert_eq!(reader.header, header());
         let expected: Vec<_> = entries.into_iter().map(|entry| (Time(TOOK), entry)).collect();
@@ -535,8 +594,8 @@ fn version_1_opens_whole() {
 
 #[test]
 fn version_1_is_written_byte_for_byte() {
-    let file = write(extended_entries(), Ending::SizeLimit);
-    assert_eq!(uncompressed(&file), uncompressed(EXTENDED));
+    let file = write(object_entries(), Ending::SizeLimit);
+    assert_eq!(uncompressed(&file), uncompressed(OBJECTS));
 }
 
 /// A file has one ending, so the fixtures cannot hold them all.

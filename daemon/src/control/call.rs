@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::process_table::{Entry, ProcessTable};
+use crate::process_table::{Entry, Lineage, ProcessTable};
 
 #[derive(Clone, Copy)]
 pub struct Caller {
@@ -37,16 +37,25 @@ impl Caller {
     ) -> Result<Vec<(ProcessId, &'a Entry)>, Error> {
         let visible = self.visible(processes);
         let (found, wanted): (Vec<_>, _) = match subject {
-            Subject { pid: Some(pid), unit: None } => {
+            Subject { pid: None, unit: None, tree: Some(root) } => {
+                let lineage = Lineage::of(self.visible(processes));
+                let in_tree = visible.filter(|(id, _)| lineage.descends_from(id.pid, *root));
+                (in_tree.collect(), format!("process {root}"))
+            }
+            Subject { pid: Some(pid), unit: None, tree: None } => {
                 (visible.filter(|(id, _)| id.pid == *pid).collect(), format!("process {pid}"))
             }
-            Subject { pid: None, unit: Some(unit) } => {
+            Subject { pid: None, unit: Some(unit), tree: None } => {
                 let in_unit = visible.filter(|(_, entry)| {
                     is_unit_or_pod(unit, entry.info().unit(), entry.info().pod().as_deref())
                 });
                 (in_unit.collect(), format!("process in unit {}", Text::from(unit.as_str())))
             }
-            _ => return Err(Error::Failed { message: "name either a pid or a unit".into() }),
+            _ => {
+                return Err(Error::Failed {
+                    message: "name one of a pid, a tree and a unit".into(),
+                });
+            }
         };
         if found.is_empty() {
             let whose = if self.is_privileged() { "" } else { ", another user's" };

@@ -18,7 +18,9 @@ pub fn start_estimate(cx: &Context, caller: Caller) -> Event {
     let visible = caller.visible(&cx.processes).filter(|(_, entry)| entry.mode() != Mode::Ignore);
     let mut largest: Vec<_> = visible.map(|(id, entry)| (Reverse(entry.resident), id)).collect();
     largest.sort_unstable();
-    Event::EstimateBenefit(largest.into_iter().take(MAX_PROCESSES).map(|(_, id)| id).collect())
+    let mut ids: Vec<_> = largest.into_iter().take(MAX_PROCESSES).map(|(_, id)| id).collect();
+    ids.extend(cx.objects.mapped_by_any(&ids).into_keys().take(MAX_PROCESSES));
+    Event::EstimateBenefit(ids)
 }
 
 /// Turns the call into a `ListProcesses` once the samples are in.

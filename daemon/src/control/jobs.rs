@@ -8,7 +8,7 @@ use hugepaged_policy::{
     CompactionProgress, CompactionRequest, Event, JobKind, JobProgress, JobRequest, Mode, Notice,
     Pause,
 };
-use hugepaged_types::{Bytes, Node, ProcessId};
+use hugepaged_types::{Bytes, Node, ObjectKind, ProcessId};
 use serde::Serialize;
 
 use super::call::{Caller, Responder};
@@ -61,7 +61,7 @@ impl Jobs {
     ) -> Result<Event, Error> {
         let dry_run = cx.dry_run || job.dry_run == Some(true);
         let found = caller.find(&cx.processes, &job.subject)?.into_iter();
-        let processes: Vec<_> =
+        let mut processes: Vec<_> =
             found.filter(|(_, entry)| entry.mode() != Mode::Ignore).map(|(id, _)| id).collect();
         let needs_kernel = !dry_run || kind == JobKind::SplitUnderused;
         let message = if processes.is_empty() {
@@ -73,6 +73,7 @@ impl Jobs {
         } else if kind == JobKind::SplitUnderused && !cx.backend.features.splitting_frees {
             "this kernel splits huge pages without freeing their zero pages; that takes Linux 6.12"
         } else {
+            processes.extend(objects_for(cx, kind, &processes));
             let max = job.max_bytes.map_or(Bytes::UNLIMITED, Bytes);
             return Ok(Event::StartJob(JobRequest { kind, processes, max, dry_run }));
         };
@@ -128,6 +129,29 @@ impl Jobs {
         }
         false
     }
+}
+
+/// The objects that a job on these processes includes. They are in order.
+fn objects_for(cx: &Context, job: JobKind, processes: &[ProcessId]) -> Vec<ProcessId> {
+    let report = cx.engine.report();
+    let is_included = |&id: &ProcessId| match report.process(id).and_then(|it| it.object) {
+        // A job does not ask what is hot, and only the hot parts of a file may be promoted.
+        Some(ObjectKind::File) => job == JobKind::Demote,
+        Some(ObjectKind::SharedMemory) => job != JobKind::SplitUnderused,
+        None => false,
+    };
+    // A job passes over the modes of the processes that it names, and of no others.
+    let consents = |id: &ProcessId| {
+        let settings = cx.processes.get(*id).map(|entry| &entry.rule_match.settings);
+        processes.binary_search(id).is_ok()
+            || settings.is_some_and(|it| it.mode == Mode::Manage && !it.left_alone)
+    };
+    let objects = cx.objects.mapped_by_any(processes).into_iter();
+    objects
+        .filter(|(_, it)| it.mappers.keys().all(consents))
+        .map(|(id, _)| id)
+        .filter(is_included)
+        .collect()
 }
 
 fn job_reply(progress: &JobProgress, dry_run: bool) -> Progress {

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 
 use hugepaged_api::{self as api, Error, Subject};
-use hugepaged_policy::{Mode, ProcessReport, RegionReport, ReplicaReport, Report, State};
+use hugepaged_kernel::ObjectMapping;
+use hugepaged_policy::{Mode, RegionReport, ReplicaReport, Report, State};
 use hugepaged_types::{Bytes, Named, ProcessId, Region, ReplicaLayout, Share};
 
 use super::call::Caller;
 use super::guests;
 use crate::context::Context;
-use crate::process_table::Entry;
-use crate::telemetry::accounting::{account, add_up};
+use crate::process_table::{Entry, Lineage};
+use crate::telemetry::accounting::{Account, Ledger, add_up};
 
 const MAX_REGION_RUNS: usize = 10_000;
 
@@ -37,7 +38,14 @@ fn describe_replicas(replicas: &ReplicaReport) -> api::Replicas {
     }
 }
 
-fn row(cx: &Context, id: ProcessId, entry: &Entry, process: &ProcessReport) -> api::Process {
+fn row(
+    cx: &Context,
+    lineage: &Lineage<'_>,
+    id: ProcessId,
+    entry: &Entry,
+    account: &Account,
+) -> api::Process {
+    let process = &account.process;
     let reasons = process
         .bytes_by_state
         .iter()
@@ -50,7 +58,11 @@ fn row(cx: &Context, id: ProcessId, entry: &Entry, process: &ProcessReport) -> a
         rule: entry.rule_name(&cx.config).map(Into::into),
         mode: entry.mode().name().into(),
         resident_bytes: process.resident().0,
-        shared_bytes: process.bytes_in(State::SharedMemory).0,
+        tree: lineage.root_of(id.pid),
+        shared_bytes: account.shared.0,
+        unmanaged_shared_bytes: process.bytes_in(State::SharedMemory).0,
+        page_table_bytes: process.page_tables.0,
+        saved_page_table_bytes: account.saved_page_tables.0,
         huge_bytes: process.bytes_in(State::Huge).0,
         gigantic_bytes: process.gigantic.0,
         scans: process.scans,
@@ -91,10 +103,11 @@ fn row(cx: &Context, id: ProcessId, entry: &Entry, process: &ProcessReport) -> a
 }
 
 pub fn list_processes(cx: &Context, caller: Caller) -> api::ProcessList {
-    let report = cx.engine.report();
+    let (ledger, lineage) = (Ledger::of(cx), Lineage::of(caller.visible(&cx.processes)));
     let visible = caller.visible(&cx.processes).filter(|(_, entry)| entry.mode() != Mode::Ignore);
-    let mut processes: Vec<_> =
-        visible.map(|(id, entry)| row(cx, id, entry, &account(&report, id, entry))).collect();
+    let mut processes: Vec<_> = visible
+        .map(|(id, entry)| row(cx, &lineage, id, entry, &ledger.account(id, entry)))
+        .collect();
     processes.sort_by_key(|process| (std::cmp::Reverse(process.resident_bytes), process.pid));
     api::ProcessList { processes }
 }
@@ -105,20 +118,35 @@ pub fn explain(
     subject: &Subject,
     with_regions: bool,
 ) -> Result<api::Explanation, Error> {
-    let report = cx.engine.report();
+    let (ledger, lineage) = (Ledger::of(cx), Lineage::of(caller.visible(&cx.processes)));
+    let report = &ledger.report;
     let mut explanation =
         api::Explanation { regions: with_regions.then(Vec::new), ..Default::default() };
     let mut total = BTreeMap::new();
+    // Each object counts for the first of these processes that maps it, whoever owns it.
+    let mut counted_for = BTreeMap::new();
     for (id, entry) in caller.find(&cx.processes, subject)? {
-        let process = account(&report, id, entry);
-        add_up(&mut total, &process);
-        explanation.stranded_bytes += process.stranded.0;
-        explanation.processes.push(row(cx, id, entry, &process));
+        cx.objects
+            .mapped_by(id)
+            .for_each(|(object, _)| _ = counted_for.entry(object).or_insert(id));
+        let counts = |object| counted_for[&object] == id;
+        let account = ledger.account_with(id, entry, counts);
+        add_up(&mut total, &account.process);
+        explanation.stranded_bytes += account.process.stranded.0;
+        explanation.page_table_bytes += account.process.page_tables.0;
+        explanation.saved_page_table_bytes += account.saved_page_tables.0;
+        explanation.processes.push(row(cx, &lineage, id, entry, &account));
         for range in report.ranges(id) {
             *explanation.gigabytes_by_state.entry(range.state.into()).or_default() += 1;
         }
         if let Some(runs) = &mut explanation.regions {
-            explanation.regions_truncated |= !append_runs(runs, &report, id);
+            let first = runs.len();
+            let mut fits = append_runs(runs, id, report.regions(id, Region::FIRST));
+            for (object, entry) in cx.objects.mapped_by(id).filter(|&(object, _)| counts(object)) {
+                fits &= append_runs(runs, id, mapped_regions(report, object, &entry.mappers[&id]));
+            }
+            runs[first..].sort_by_key(|run| run.start);
+            explanation.regions_truncated |= !fits;
         }
     }
     for (state, bytes) in total {
@@ -129,9 +157,36 @@ pub fn explain(
     Ok(explanation)
 }
 
+/// An object's regions at their addresses in one process. One that is mapped twice comes once.
+fn mapped_regions(
+    report: &Report<'_>,
+    object: ProcessId,
+    mappings: &[ObjectMapping],
+) -> impl Iterator<Item = RegionReport> {
+    let mut shown_to = Region::FIRST;
+    mappings.iter().flat_map(move |mapping| {
+        let from = shown_to.max(mapping.regions.start);
+        shown_to = shown_to.max(mapping.regions.end);
+        let regions = report.regions(object, from).take_while(|it| it.region < mapping.regions.end);
+        regions.map(|it| RegionReport {
+            region: mapping.to_virtual(it.region),
+            state: if it.state == State::Huge && !mapping.is_aligned() {
+                State::Misaligned
+            } else {
+                it.state
+            },
+            ..it
+        })
+    })
+}
+
 /// Returns false if not all runs fit.
-fn append_runs(runs: &mut Vec<api::RegionRun>, report: &Report<'_>, id: ProcessId) -> bool {
-    let mut regions = report.regions(id, Region::FIRST).peekable();
+fn append_runs(
+    runs: &mut Vec<api::RegionRun>,
+    id: ProcessId,
+    regions: impl Iterator<Item = RegionReport>,
+) -> bool {
+    let mut regions = regions.peekable();
     while let Some(&first) = regions.peek() {
         if runs.len() == MAX_REGION_RUNS {
             return false;

@@ -10,6 +10,7 @@ use hugepaged_types::{Bytes, Named, WalkUnit};
 use super::call::Responder;
 use crate::context::Context;
 use crate::telemetry::Telemetry;
+use crate::telemetry::accounting::Ledger;
 
 fn limit(bytes: Bytes) -> Option<u64> {
     (bytes != Bytes::UNLIMITED).then_some(bytes.0)
@@ -39,7 +40,8 @@ fn replication(cx: &Context) -> &'static str {
 
 pub fn status(cx: &Context, telemetry: &Telemetry) -> api::Status {
     let Telemetry { health, metrics, .. } = telemetry;
-    let report = cx.engine.report();
+    let ledger = Ledger::of(cx);
+    let report = &ledger.report;
     let promotion = &cx.config.settings.promotion;
     let mut rules: Vec<_> = (cx.config.rules.iter())
         .map(|rule| api::RuleStatus {
@@ -50,7 +52,7 @@ pub fn status(cx: &Context, telemetry: &Telemetry) -> api::Status {
         .collect();
     let mut huge = Bytes::ZERO;
     for (id, entry) in cx.processes.iter() {
-        let bytes = report.huge_bytes(id);
+        let bytes = ledger.huge_bytes(id);
         if entry.mode() == Mode::Manage {
             huge += bytes;
         }

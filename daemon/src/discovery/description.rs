@@ -29,6 +29,7 @@ pub struct Description {
     pub membership: Membership,
     /// The user who may see the process: root if the process is not dumpable, as in procfs.
     pub owner: u32,
+    pub parent: i32,
 }
 
 /// Reading a command line takes the process's mmap lock, so one stuck process could stop all
@@ -130,6 +131,7 @@ impl Describer {
                 pod_names: self.pod_names(&membership.path),
             },
             membership,
+            parent: stat.ppid,
             owner: fs::metadata(path("stat")).ok()?.uid(),
         })
     }

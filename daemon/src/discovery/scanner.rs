@@ -1,6 +1,6 @@
 //! The discovery thread: scans procfs, and reports what has changed since the last scan.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -50,6 +50,7 @@ enum Command {
     Scan,
     Forget(ProcessId),
     Idle(bool),
+    SharesMemory(i32, bool),
 }
 
 #[derive(Clone)]
@@ -90,6 +91,11 @@ impl Discovery {
         let _ = self.0.send(Command::Idle(is_idle));
     }
 
+    /// The forks of a process with shared memory map that too, so they count however small they are.
+    pub fn set_shares_memory(&self, id: ProcessId, shares: bool) {
+        let _ = self.0.send(Command::SharesMemory(id.pid, shares));
+    }
+
     /// Reports that an address space is gone, so that whatever has its PID counts as new.
     pub fn forget(&self, id: ProcessId) {
         let _ = self.0.send(Command::Forget(id));
@@ -113,6 +119,7 @@ struct Scanner {
     listing: Listing,
     is_idle: bool,
     known: HashMap<i32, KnownProcess>,
+    sharing_memory: HashSet<i32>,
     generation: u64,
     describer: Describer,
 }
@@ -157,6 +164,8 @@ impl Scanner {
             match inbox.recv_timeout(duration.saturating_sub(began.elapsed())) {
                 Ok(Command::Forget(id)) => self.forget(id),
                 Ok(Command::Idle(is_idle)) => self.is_idle = is_idle,
+                Ok(Command::SharesMemory(pid, true)) => _ = self.sharing_memory.insert(pid),
+                Ok(Command::SharesMemory(pid, false)) => _ = self.sharing_memory.remove(&pid),
                 Ok(Command::Scan) | Err(RecvTimeoutError::Timeout) => return true,
                 Err(RecvTimeoutError::Disconnected) => return false,
             }
@@ -210,7 +219,8 @@ impl Scanner {
 
     fn admit(&mut self, stat: &Stat, identity: Identity) -> Option<KnownProcess> {
         let is_given = self.tree.as_ref().is_some_and(|tree| tree.is_root(stat));
-        if (Bytes::pages(stat.rss) < MIN_RESIDENT && !is_given)
+        let is_mapper = !identity.has_execed && self.sharing_memory.contains(&stat.ppid);
+        if (Bytes::pages(stat.rss) < MIN_RESIDENT && !is_given && !is_mapper)
             || identity.borrows_memory_of(stat.ppid)
             // An exiting process's identity changes as it drops its mm, so it looks new.
             || exit::is_exiting(stat.pid)

@@ -89,14 +89,16 @@ impl Daemon {
     }
 
     pub(super) fn apply_config(&mut self, config: Arc<Config>, rule_matches: RuleMatches) {
-        let (processes, no_longer_ignored) = self.cx.processes.replace_rule_matches(rule_matches);
+        let (mut processes, no_longer_ignored) =
+            self.cx.processes.replace_rule_matches(rule_matches);
+        let settings_of = |(id, _)| Some((id, self.cx.entry(id)?.rule_match.settings.clone()));
+        processes.extend(self.cx.objects.iter().filter_map(settings_of));
         let settings = Settings { dry_run: self.cx.dry_run, ..config.settings.clone() };
         self.telemetry.action_counts.keep_rules(&config.rules);
         self.cx.config = config;
         self.step(Event::Configured { settings, processes });
-        for event in no_longer_ignored {
-            self.step(event);
-        }
+        self.choose_owners();
+        self.step_all(no_longer_ignored);
         self.update_watchers();
         let (config, health) = (&self.cx.config, &mut self.telemetry.health);
         health_checks::config(health, &self.cx);

@@ -13,7 +13,7 @@ use hugepaged_kernel::Backend;
 use hugepaged_kernel::claims::Claims;
 use hugepaged_kernel::host::ThpMode;
 use hugepaged_policy::{Command, Engine, Event, GroupSource, GuestRefusal, Host, Notice};
-use hugepaged_types::{FrameReply, ProcessId};
+use hugepaged_types::{FrameReply, ProcessId, Request};
 use nix::sys::signal::Signal;
 use sd_notify::NotifyState;
 use tokio::net::UnixStream;
@@ -28,7 +28,7 @@ use crate::launch::signals::Signals;
 use crate::launch::systemd::Systemd;
 use crate::mailbox::{Delivery, Mailbox};
 use crate::monitor::{Monitor, Readings};
-use crate::process_table::{Matcher, ProcessTable};
+use crate::process_table::{Matcher, ObjectTable, ProcessTable};
 use crate::telemetry::{Endpoint, Recorder, Scrape, Summary, Telemetry, health_checks};
 use crate::unix_socket::Listener;
 use crate::worker::Worker;
@@ -104,6 +104,7 @@ impl Daemon {
                 backend: parts.backend,
                 config: Arc::default(),
                 processes: parts.processes,
+                objects: ObjectTable::default(),
                 host_thp: ThpMode::read(Path::new("/")).ok(),
                 dry_run: parts.dry_run,
                 started: Instant::now(),
@@ -156,19 +157,28 @@ impl Daemon {
         for command in self.cx.engine.step(now, event) {
             self.telemetry.recorders.record_command(now, &command);
             match command {
-                Command::Submit(id, request) => {
-                    if let Some(entry) = self.cx.processes.get_mut(id) {
-                        self.executor.submit(id, &mut entry.handle, request);
-                    }
-                }
+                Command::Submit(id, request) => self.submit(id, request),
                 Command::Cancel(id) => {
-                    if let Some(entry) = self.cx.processes.get(id) {
-                        entry.handle.cancel();
-                    }
+                    self.cx.processes.get(id).inspect(|entry| entry.handle.cancel());
+                    self.cx.objects.get(id).inspect(|object| object.handle.cancel());
                 }
                 Command::SubmitFrames(request) => self.executor.submit_frames(request),
                 Command::Emit(notice) => self.on_notice(&notice),
             }
+        }
+    }
+
+    fn step_all(&mut self, events: Vec<Event>) {
+        events.into_iter().for_each(|event| self.step(event));
+    }
+
+    fn submit(&mut self, id: ProcessId, request: Request) {
+        let Context { processes, objects, .. } = &mut self.cx;
+        if let Some(entry) = processes.get_mut(id) {
+            self.executor.submit(id, &mut entry.handle, request);
+        } else if let Some(object) = objects.get_mut(id) {
+            let mappers = object.mappers.keys().filter_map(|&id| Some(&processes.get(id)?.handle));
+            self.executor.submit_on_object(id, &mut object.handle, mappers, request);
         }
     }
 

@@ -1,10 +1,12 @@
 //! A process's way through the loop: discovered, matched against the rules, served, and forgotten.
 
+use hugepaged_kernel::ObjectMapping;
 use hugepaged_policy::{Event, Mode};
 use hugepaged_types::{Bytes, Failure, ProcessId, Reply};
 
 use super::Daemon;
 use crate::discovery::{Change, Scan};
+use crate::executor::Answer;
 use crate::launch::stderr;
 use crate::process_table::{Candidate, Entry, Matched, update_reachability};
 
@@ -28,6 +30,7 @@ impl Daemon {
                 }
             }
         }
+        self.replace_lost_owners();
         self.matcher.start_batch(&self.cx.processes, &self.cx.config);
         if let Some(pidfd) = scan.oldest {
             self.discovery.scan_on_exit(pidfd);
@@ -50,14 +53,18 @@ impl Daemon {
                     if !self.matcher.finish_process(id, &candidate) {
                         continue;
                     }
-                    match self.cx.processes.upsert(id, candidate, rule_match) {
-                        Some(event) => self.step(event),
-                        None => self.telemetry.recorders.record_renaming(&self.cx, id),
+                    if let Some(event) = self.cx.processes.upsert(id, candidate, rule_match) {
+                        self.step(event);
+                    } else {
+                        for id in self.cx.objects.owned_by(id).chain([id]) {
+                            self.telemetry.recorders.record_renaming(&self.cx, id);
+                        }
                     }
                     if let Some(resident) = self.matcher.take_size(id) {
                         self.resize(id, resident);
                     }
                 }
+                self.choose_owners();
                 self.update_watchers();
             }
         }
@@ -69,16 +76,17 @@ impl Daemon {
         if let Some(entry) = self.cx.processes.get_mut(id) {
             entry.resident = resident;
             self.step(Event::Resized(id));
+            self.step_all(self.cx.objects.owned_by(id).map(Event::Resized).collect());
         } else {
             self.matcher.defer_size(id, resident);
         }
     }
 
-    pub(super) fn on_reply(&mut self, (id, reply): (ProcessId, Reply)) {
+    pub(super) fn on_reply(&mut self, Answer { id, reply, mappings }: Answer) {
         if reply == Reply::Failed(Failure::Gone) {
             self.forget(id, Event::Replied(id, reply));
             self.discovery.forget(id);
-            return;
+            return self.replace_lost_owners();
         }
         if let Some(entry) = self.cx.processes.get_mut(id) {
             entry.handle.on_reply();
@@ -87,12 +95,36 @@ impl Daemon {
             if let Reply::Failed(failure) = &reply { Some(failure.clone()) } else { None };
         let for_summary = self.telemetry.summary.is_some().then(|| reply.clone());
         self.step(Event::Replied(id, reply));
+        let is_unreachable = self.cx.engine.is_unreachable(id);
         if let Some(entry) = self.cx.processes.get_mut(id) {
-            update_reachability(&mut entry.failure, failure, self.cx.engine.is_unreachable(id));
+            update_reachability(&mut entry.failure, failure, is_unreachable);
+            mappings.into_iter().for_each(|mappings| self.set_mappings(id, mappings));
+            self.replace_lost_owners();
+        } else if let Some(object) = self.cx.objects.get_mut(id) {
+            update_reachability(&mut object.failure, failure, is_unreachable);
         }
         if let Some((summary, reply)) = self.telemetry.summary.as_mut().zip(for_summary) {
             summary.on_reply(id, &reply, &self.cx.engine);
         }
+    }
+
+    fn set_mappings(&mut self, id: ProcessId, mappings: Vec<ObjectMapping>) {
+        let shared_before = self.cx.objects.shares_memory(id);
+        let events = self.cx.objects.set_mappings(id, mappings, &self.cx.processes);
+        if self.cx.objects.shares_memory(id) != shared_before {
+            self.discovery.set_shares_memory(id, !shared_before);
+        }
+        self.step_all(events);
+    }
+
+    fn replace_lost_owners(&mut self) {
+        let events = self.cx.objects.replace_lost_owners(&self.cx.processes);
+        self.step_all(events);
+    }
+
+    pub(super) fn choose_owners(&mut self) {
+        let events = self.cx.objects.choose_owners(&self.cx.processes);
+        self.step_all(events);
     }
 
     /// `event` tells the engine that the process has gone.
@@ -102,6 +134,7 @@ impl Daemon {
             summary.sharing.remove(id);
         }
         self.step(event);
+        self.set_mappings(id, Vec::new());
         self.matcher.forget(id);
         self.cx.processes.remove(id)
     }

@@ -11,6 +11,7 @@ use hugepaged_api::Text;
 use hugepaged_kernel::launch::{self, Account, Side};
 use nix::unistd::{AccessFlags, access};
 
+use super::preload;
 use crate::args::Args;
 
 /// Sent by the daemon. Anything else is the text of its error.
@@ -46,13 +47,14 @@ pub struct Launcher {
 /// Returns `Ok` only in the daemon, which needs room for `threads`. Call this before any starts.
 pub fn fork_daemon(args: &Args, threads: u64) -> anyhow::Result<Launcher> {
     let (pid, parent) = (nix::unistd::getpid().as_raw(), nix::unistd::getppid().as_raw());
+    let ld_preload = args.preload.then(preload::ld_preload).transpose()?;
     match launch::detach(threads) {
         Ok(Side::Daemon(channel)) => {
             Ok(Launcher { channel, pid, program: find_program(&args.command[0]), parent })
         }
         Ok(Side::Launcher(mut channel)) => {
             await_daemon(&mut channel)?;
-            let error = exec(&args.command);
+            let error = exec(&args.command, ld_preload);
             // The daemon removes its socket and its recording before the caller learns of this.
             let _ = channel.write_all(&[EXEC_FAILED]).and_then(|()| channel.read(&mut [0]));
             Err(error)
@@ -65,7 +67,7 @@ pub fn fork_daemon(args: &Args, threads: u64) -> anyhow::Result<Launcher> {
                     Text::from(args.command[0].to_string_lossy().into_owned())
                 );
             }
-            Err(exec(&args.command))
+            Err(exec(&args.command, ld_preload))
         }
         Err(error) => Err(error).context("cannot start the daemon"),
     }
@@ -83,10 +85,12 @@ fn await_daemon(channel: &mut UnixStream) -> anyhow::Result<()> {
 }
 
 /// Returns only on failure.
-fn exec(command: &[OsString]) -> anyhow::Error {
+fn exec(command: &[OsString], ld_preload: Option<OsString>) -> anyhow::Error {
     match Account::invoking_user() {
-        Ok(account) => anyhow::Error::new(launch::exec(&command[0], &command[1..], account))
-            .context(CannotRun(command[0].to_string_lossy().into_owned())),
+        Ok(account) => {
+            anyhow::Error::new(launch::exec(&command[0], &command[1..], ld_preload, account))
+                .context(CannotRun(command[0].to_string_lossy().into_owned()))
+        }
         Err(error) => error.into(),
     }
 }

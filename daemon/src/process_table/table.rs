@@ -8,7 +8,6 @@ use hugepaged_config::{Config, ProcessInfo, RuleMatch, Scope};
 use hugepaged_kernel::Identity;
 use hugepaged_kernel::host::{MemoryCgroup, MemoryHierarchy};
 use hugepaged_policy::{Event, GuestRefusal, Mode, ProcessSettings};
-use hugepaged_recording::RecordedProcess;
 use hugepaged_types::{Bytes, DomainId, Failure, ProcessId};
 
 use crate::discovery::Description;
@@ -35,7 +34,7 @@ pub struct Entry {
     pub failure: Option<Failure>,
     pub guest_refusals: BTreeMap<GuestRefusal, u64>,
     pub scope: Scope,
-    cgroups: Vec<DomainId>,
+    pub cgroups: Vec<DomainId>,
 }
 
 impl Entry {
@@ -49,11 +48,6 @@ impl Entry {
 
     pub fn rule_name<'a>(&self, config: &'a Config) -> Option<&'a str> {
         Some(&config.rules.get(self.rule_match.rule?)?.name)
-    }
-
-    pub fn recorded(&self, id: ProcessId) -> RecordedProcess {
-        let (info, cgroups) = (self.info().clone(), self.cgroups.clone());
-        RecordedProcess { id, info, scope: self.scope, cgroups }
     }
 
     fn event(&self, id: ProcessId) -> Event {

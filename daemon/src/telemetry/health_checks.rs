@@ -38,8 +38,11 @@ pub fn frames(health: &mut Health, reply: &FrameReply) {
 
 pub fn processes(health: &mut Health, cx: &Context) {
     let report = cx.engine.report();
-    let mut managed = cx.processes.in_mode(Mode::Manage);
-    let unreachable = managed.find_map(|(_, entry)| match entry.failure.as_ref()? {
+    let is_managed = |id| cx.entry(id).is_some_and(|entry| entry.mode() == Mode::Manage);
+    let of_objects = cx.objects.iter().filter(|&(id, _)| is_managed(id)).map(|(_, it)| &it.failure);
+    let mut failures =
+        cx.processes.in_mode(Mode::Manage).map(|(_, it)| &it.failure).chain(of_objects);
+    let unreachable = failures.find_map(|failure| match failure.as_ref()? {
         // The lack of root has been reported already.
         Failure::Denied if !cx.backend.features.can_promote && !cx.dry_run => None,
         Failure::Denied => {

@@ -10,7 +10,8 @@ mod recorder;
 mod summary;
 
 use hugepaged_api::Text;
-use hugepaged_policy::{Mode, Notice};
+use hugepaged_policy::Notice;
+use hugepaged_types::Span;
 
 pub use action_log::unix_time;
 use action_log::{ActionLog, ActionRecord};
@@ -71,7 +72,12 @@ impl Telemetry {
         }
     }
 
-    fn record_action(&mut self, cx: &Context, record: ActionRecord) {
+    fn record_action(&mut self, cx: &Context, mut record: ActionRecord) {
+        if let Some(object) = record.process.and_then(|id| cx.objects.get(id)) {
+            record.process = Some(object.owner);
+            record.span =
+                record.span.and_then(|span| object.to_virtual(span.start)).map(Span::single);
+        }
         let entry = record.process.and_then(|id| cx.processes.get(id));
         let rule = entry.and_then(|entry| entry.rule_name(&cx.config));
         let workload = || entry.and_then(|entry| entry.info().workload());
@@ -105,8 +111,7 @@ impl Telemetry {
 
     pub fn update_summary(&mut self, cx: &Context) {
         if let Some(summary) = &mut self.summary {
-            let managed = cx.processes.in_mode(Mode::Manage).map(|(id, _)| id);
-            summary.update(&cx.engine, managed, cx.now());
+            summary.update(cx);
         }
     }
 

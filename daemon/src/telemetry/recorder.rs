@@ -102,7 +102,9 @@ impl Recorders {
                 Entry::Host(report.host()),
                 Entry::Paused(report.pause()),
             ]);
-            entries.extend(cx.processes.iter().map(|(id, it)| Entry::Process(it.recorded(id))));
+            let ids =
+                cx.processes.iter().map(|(id, _)| id).chain(cx.objects.iter().map(|(id, _)| id));
+            entries.extend(ids.filter_map(|id| cx.recorded(id)).map(Entry::Process));
         }
         let now = cx.now();
         if entries.into_iter().all(|entry| recorder.push(now, entry)) {
@@ -131,7 +133,7 @@ impl Recorders {
     pub fn record_event(&mut self, cx: &Context, now: Time, event: &Event) {
         self.record(now, || match event {
             Event::Configured { .. } => Some(config_entry(cx)),
-            Event::Process { id, .. } => Some(Entry::Process(cx.processes.get(*id)?.recorded(*id))),
+            Event::Process { id, .. } => cx.recorded(*id).map(Entry::Process),
             other => Entry::of_event(other),
         });
     }
@@ -141,7 +143,7 @@ impl Recorders {
     }
 
     pub fn record_renaming(&mut self, cx: &Context, id: ProcessId) {
-        self.record(cx.now(), || Some(Entry::Renamed(cx.processes.get(id)?.recorded(id))));
+        self.record(cx.now(), || cx.recorded(id).map(Entry::Renamed));
     }
 
     pub async fn finish(&mut self, now: Time) {

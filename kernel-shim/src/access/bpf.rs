@@ -8,6 +8,7 @@ use hugepaged_types::{Access, Bytes, PAGES_PER_REGION, Region, RegionSample, Spa
 use super::bpf_reader::{Reader, RegionReport};
 use super::residency;
 use super::sampler::{Detail, Query, Sampler, SamplerKind, Scan};
+use crate::mappings::file::{FileVma, ObjectKey};
 use crate::mappings::smaps;
 use crate::mappings::vma::{Vma, VmaMap, VmaRange, Vmas};
 use crate::process::kpageflags::KPageFlags;
@@ -53,10 +54,10 @@ impl BpfSampler {
         &self,
         process: &Process,
         report: &RegionReport,
-        detail: Detail,
+        query: &Query<'_>,
     ) -> Result<Option<RegionSample>> {
         let region = report.region();
-        let sample = if report.read_only == 0 {
+        let sample = if report.read_only == 0 || query.is_object {
             Some(RegionSample {
                 huge: report.is_huge(),
                 swapped: report.swapped,
@@ -68,7 +69,8 @@ impl BpfSampler {
             let counted = residency::count(region, &process.pagemap.region(region)?, &self.flags);
             Some(RegionSample { resident: report.resident, ..counted })
         };
-        let lazy_free = self.lazy_free(process, report, detail)?;
+        let lazy_free =
+            if query.is_object { 0 } else { self.lazy_free(process, report, query.detail)? };
         Ok(sample.map(|sample| RegionSample {
             access: Access::Touched(report.accessed),
             edges: report.edges,
@@ -122,12 +124,14 @@ impl Sampler for BpfSampler {
             vmas.only_advised |= report.only_advised != 0;
             // The iterator drops the lock between reads, so a VMA that grew can come twice.
             let seen_up_to = vmas.anonymous.last().map_or(0, |last| last.end.0);
+            let (start, end) = (VirtAddr(report.start), VirtAddr(report.end));
+            let vma = Vma { start, end, flags: report.vm_flags };
             if report.anonymous != 0 && report.end > seen_up_to {
-                vmas.anonymous.push(Vma {
-                    start: VirtAddr(report.start.max(seen_up_to)),
-                    end: VirtAddr(report.end),
-                    flags: report.vm_flags,
-                });
+                vmas.anonymous.push(Vma { start: start.max(VirtAddr(seen_up_to)), ..vma });
+            } else if report.anonymous == 0 && report.device != 0 {
+                let (device, generation) = (report.device.into(), report.generation.into());
+                let object = ObjectKey { device, inode: report.inode, generation };
+                vmas.add_file(FileVma { vma, object, offset: Bytes::pages(report.pgoff) });
             }
         }
         if has_notifiers {
@@ -138,7 +142,7 @@ impl Sampler for BpfSampler {
     }
 
     fn scan(&self, process: &Process, query: &Query<'_>) -> Result<Scan> {
-        let Query { limit, detail, .. } = *query;
+        let limit = query.limit;
         let mut samples = Vec::new();
         let mut spans = query.spans.to_vec();
         for _ in 0..WALK_LIMIT {
@@ -147,7 +151,7 @@ impl Sampler for BpfSampler {
             }
             let (reports, stopped_at) = self.reader.scan(process, &spans, limit - samples.len())?;
             for report in &reports {
-                samples.extend(self.sample(process, report, detail)?);
+                samples.extend(self.sample(process, report, query)?);
             }
             spans = spans.iter().filter_map(|span| span.from(stopped_at)).collect();
         }
@@ -167,6 +171,10 @@ impl Sampler for BpfSampler {
         let entries = process.pagemap.region(region)?;
         let folios = self.flags.large_folios(&entries);
         Ok(folios.iter().any(|folio| !(self.keeps_whole_folios && folio.is_fully_mapped(&entries))))
+    }
+
+    fn clears_shared_pages(&self) -> bool {
+        false
     }
 
     fn clear_accessed(&self, process: &Process, region: Region) -> Result<bool> {

@@ -30,6 +30,14 @@ const MAX_MAPPINGS: usize = 1 << 21;
 /// The top of RAM is read again after this long, since memory hotplug raises it.
 const PHYSICAL_LAYOUT_MAX_AGE: Duration = Duration::from_secs(60);
 
+/// Whether the kernel was built with `CONFIG_READ_ONLY_THP_FOR_FS`. `None` without BTF.
+pub(crate) fn kernel_has_read_only_thp() -> Option<bool> {
+    libbpf_rs::set_print(None);
+    let btf = Btf::from_path(BTF).ok()?;
+    let mapping = btf.type_by_name::<types::Struct<'_>>("address_space")?;
+    Some(mapping.iter().any(|member| member.name.is_some_and(|name| name == "nr_thps")))
+}
+
 impl RegionReport {
     pub fn region(&self) -> Region {
         Region::containing(VirtAddr(self.addr))

@@ -1,7 +1,7 @@
 //! Samples the residency and accessed bits of regions, through BPF, `page_idle` or the shim.
 
 pub mod bpf;
-mod bpf_reader;
+pub mod bpf_reader;
 pub mod page_idle;
 pub mod pagemap;
 mod residency;

@@ -18,7 +18,7 @@ pub(crate) struct PageIdle {
     flags: KPageFlags,
 }
 
-/// For each private page, the frame whose bit tracks it.
+/// For each page that is private or a file's, the frame whose bit tracks it.
 type Heads = [Option<Frame>; PAGES_PER_REGION as usize];
 
 /// A frame's word in the bitmap, as a file offset, and its bit in that word.
@@ -63,7 +63,7 @@ impl PageIdle {
     fn heads(&self, entries: &Entries) -> Heads {
         let folios = self.flags.large_folios(entries);
         entries.map(|entry| {
-            let own = if entry.is_exclusive() { entry.frame() } else { None };
+            let own = if entry.is_exclusive() || entry.is_file() { entry.frame() } else { None };
             let folio = folios.iter().find(|folio| folio.contains(own));
             folio.map(|folio| Frame(folio.0.start)).or(own)
         })

@@ -29,6 +29,11 @@ pub(crate) trait Sampler: Send + Sync {
     /// Returns false if the kernel refuses this region.
     fn clear_accessed(&self, process: &Process, region: Region) -> Result<bool>;
 
+    /// Whether clearing works on a page that several processes map. `MADV_COLD` passes over those.
+    fn clears_shared_pages(&self) -> bool {
+        true
+    }
+
     /// Whether clearing this region would split a large folio.
     fn clearing_would_split(&self, _process: &Process, _region: Region) -> Result<bool> {
         Ok(false)
@@ -50,6 +55,8 @@ pub(crate) struct Query<'a> {
     pub spans: &'a [Span],
     pub limit: usize,
     pub detail: Detail,
+    /// The spans map a file or shared memory, so what concerns private memory is left out.
+    pub is_object: bool,
 }
 
 impl Query<'_> {

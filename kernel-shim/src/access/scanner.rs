@@ -6,7 +6,7 @@ use std::time::Duration;
 use hugepaged_types::{Access, Footprint, Region, RegionSample, ScanResult, Span, VmaExclusion};
 
 use super::sampler::{Detail, Query, Sampler, Scan};
-use crate::mappings::vma::VmaMap;
+use crate::mappings::vma::{VmaMap, Vmas};
 use crate::process::footprint::FootprintReader;
 use crate::{Cancel, Process, Result};
 
@@ -16,15 +16,22 @@ const VMA_MAP_MAX_AGE: Duration = Duration::from_secs(1);
 pub(crate) struct Scanner {
     pub sampler: Box<dyn Sampler>,
     pub footprints: FootprintReader,
+    /// Whether the kernel collapses anonymous memory that has no writable page.
+    pub collapses_read_only: bool,
 }
 
 impl Scanner {
     pub fn recent_vma_map(&self, process: &Process) -> Result<Arc<VmaMap>> {
-        process.vma_map(VMA_MAP_MAX_AGE, || self.sampler.vmas(process))
+        self.vma_map(process, VMA_MAP_MAX_AGE)
     }
 
     pub fn fresh_vma_map(&self, process: &Process) -> Result<Arc<VmaMap>> {
-        process.vma_map(Duration::ZERO, || self.sampler.vmas(process))
+        self.vma_map(process, Duration::ZERO)
+    }
+
+    pub fn vma_map(&self, process: &Process, max_age: Duration) -> Result<Arc<VmaMap>> {
+        let collapses_read_only = self.collapses_read_only;
+        process.vma_map(max_age, || Ok(Vmas { collapses_read_only, ..self.sampler.vmas(process)? }))
     }
 
     fn query(&self, process: &Process, query: &Query<'_>) -> Result<Scan> {
@@ -60,7 +67,8 @@ impl Scanner {
         };
         let spans: Vec<Span> =
             map.ranges.iter().filter_map(|range| range.span.from(from)).collect();
-        let query = Query { map: &map, spans: &spans, limit, detail: Detail::Residency };
+        let query =
+            Query { map: &map, spans: &spans, limit, detail: Detail::Residency, is_object: false };
         Ok((self.query(process, &query)?, map))
     }
 
@@ -88,7 +96,8 @@ impl Scanner {
             runs.map(|run| Span { start: run[0], end: run[run.len() - 1].next() }).collect();
         let mut samples = Vec::with_capacity(regions.len());
         while !spans.is_empty() {
-            let query = Query { map: &map, spans: &spans, limit: usize::MAX, detail };
+            let query =
+                Query { map: &map, spans: &spans, limit: usize::MAX, detail, is_object: false };
             let scan = self.query(process, &query)?;
             samples.extend(scan.samples);
             let resume = scan.resume.unwrap_or(Region::END);

@@ -68,7 +68,7 @@ fn sample_of(report: &abi::Region, with_access: bool) -> RegionSample {
         node: report.node.try_into().ok().map(Node),
         heads_gigabyte: has(abi::REGION_HEAD) && !has(abi::REGION_EXECUTABLE),
         gigantic: has(abi::REGION_GIGANTIC),
-        lazy_free: 0,
+        ..RegionSample::default()
     }
     .with_lazy_free(report.lazy_free)
 }

@@ -1,5 +1,6 @@
 //! Memory cgroups, v1 and v2.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use hugepaged_types::{Bytes, Share, Usage};
@@ -88,6 +89,12 @@ impl MemoryHierarchy {
         let mut lineage = Path::new(name).ancestors().map(cgroup);
         let own = lineage.next();
         own.into_iter().chain(lineage.filter(|ancestor| ancestor.folder.is_some())).collect()
+    }
+
+    /// The inode of the cgroup that a process's memory is charged to, as `kpagecgroup` gives it.
+    pub(crate) fn charged_inode(&self, membership: &Membership) -> Option<u64> {
+        let mut folders = self.lineage(membership).into_iter().filter_map(|cgroup| cgroup.folder);
+        Some(folders.find(|folder| folder.join("memory.stat").exists())?.metadata().ok()?.ino())
     }
 }
 

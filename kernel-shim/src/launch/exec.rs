@@ -45,10 +45,15 @@ extern "C" fn save_inherited() {
 }
 
 /// Executes the program, as `account` if one is given. Returns only on failure.
-pub fn exec(program: &OsStr, arguments: &[OsString], account: Option<Account>) -> io::Error {
+pub fn exec(
+    program: &OsStr,
+    arguments: &[OsString],
+    ld_preload: Option<OsString>,
+    account: Option<Account>,
+) -> io::Error {
     let inherited = INHERITED.get().copied().unwrap_or_default();
     let mut command = Command::new(program);
-    command.args(arguments);
+    command.args(arguments).envs(ld_preload.map(|list| ("LD_PRELOAD", list)));
     if let Some(user) = account.as_ref().and_then(|account| account.user.as_ref()) {
         command.env("USER", &user.name).env("LOGNAME", &user.name).env("HOME", &user.dir);
     }

@@ -3,12 +3,14 @@
 //! Only `smaps` gives the VMAs' flags, and reading it walks every page table. So it is read when
 //! `maps` shows that a large VMA has changed, and otherwise as seldom as its cost demands.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use hugepaged_types::{Region, VirtAddr};
+use hugepaged_types::{Bytes, Region, VirtAddr};
 
+use super::file::{FileVma, ObjectKey};
 use super::vma::{Vma, Vmas, vm};
 use crate::Result;
 use crate::host::ThpMode;
@@ -26,7 +28,7 @@ pub(crate) struct SmapsCache(Mutex<Option<Snapshot>>);
 #[derive(Debug)]
 struct Snapshot {
     /// The VMAs that hold a whole region, as `maps` showed them.
-    large: Vec<Vma>,
+    large: (Vec<Vma>, Vec<FileVma>),
     vmas: Vmas,
     read_at: Instant,
     took: Duration,
@@ -56,9 +58,9 @@ impl SmapsCache {
     }
 
     fn read_unless(&self, tid: i32, is_recent: impl Fn(&Snapshot) -> bool) -> Result<Vmas> {
-        let read = |file: &str| read_text(format!("/proc/{tid}/{file}"));
-        let Vmas { anonymous: mut large, vcpus, .. } = parse(&read("maps")?);
-        large.retain(|vma| vma.span().is_some());
+        let Vmas { mut anonymous, files, vcpus, .. } = read_vmas(tid, "maps")?;
+        anonymous.retain(|vma| vma.span().is_some());
+        let large = (anonymous, files);
         let mut cache = lock(&self.0);
         if let Some(last) = cache.as_ref()
             && last.large == large
@@ -68,11 +70,11 @@ impl SmapsCache {
             return Ok(last.vmas.clone());
         }
         let started = Instant::now();
-        let mut vmas = parse(&read("smaps")?);
+        let mut vmas = read_vmas(tid, "smaps")?;
         let took = started.elapsed();
         vmas.only_advised = has_ineligible_heap(&vmas)
             && ThpMode::read(Path::new("/")).is_ok_and(|mode| mode == ThpMode::Always)
-            && field(&read("status")?, "THP_enabled:") == Some(1);
+            && field(&read_text(format!("/proc/{tid}/status"))?, "THP_enabled:") == Some(1);
         let read_at = Instant::now();
         *cache =
             Some(Snapshot { large, vmas: vmas.clone(), read_at, took, is_of_this_request: true });
@@ -82,35 +84,33 @@ impl SmapsCache {
 
 /// On a host in `always` mode, this is the one trace of `PR_THP_DISABLE_EXCEPT_ADVISED` in procfs.
 fn has_ineligible_heap(vmas: &Vmas) -> bool {
-    let is_heap = |vma: &Vma| vma.exclusion(false).is_none() && vma.span().is_some();
+    let is_heap =
+        |vma: &Vma| vma.has(vm::WRITE) && vma.opt_out(false).is_none() && vma.span().is_some();
     vmas.anonymous.iter().any(|vma| vma.has(vm::INELIGIBLE) && is_heap(vma))
 }
 
 /// Reads only `maps`, for a sampler that learns the flags by itself.
 pub(crate) fn read_without_flags(tid: i32) -> Result<Vmas> {
-    let mut vmas = parse(&read_text(format!("/proc/{tid}/maps"))?);
+    let mut vmas = read_vmas(tid, "maps")?;
     vmas.anonymous.iter_mut().for_each(|vma| vma.flags |= vm::MERGEABLE);
     Ok(vmas)
 }
 
+fn read_vmas(tid: i32, file: &str) -> Result<Vmas> {
+    let ipc_namespace =
+        || Path::new(&format!("/proc/{tid}/ns/ipc")).metadata().map_or(0, |it| it.ino());
+    Ok(parse(&read_text(format!("/proc/{tid}/{file}"))?, ipc_namespace))
+}
+
 /// Parses `maps` or `smaps`. The procfs crate refuses both when a file name is not UTF-8.
-fn parse(text: &str) -> Vmas {
-    let mut vmas = Vmas::default();
-    let mut in_anonymous = false;
+fn parse(text: &str, ipc_namespace: impl Fn() -> u64) -> Vmas {
+    let mut entries = Vec::<(FileVma, &str)>::new();
     for line in text.lines() {
-        if let Some((vma, is_private, name)) = parse_header(line) {
-            if name.starts_with("anon_inode:kvm-vcpu") {
-                vmas.vcpus = vmas.vcpus.saturating_add(1);
-            }
-            in_anonymous = is_private
-                && (matches!(name, "" | "[heap]" | "[stack]" | "/dev/zero")
-                    || name.starts_with("[anon:"));
-            if in_anonymous {
-                vmas.anonymous.push(vma);
-            }
-        } else if in_anonymous && let Some(vma) = vmas.anonymous.last_mut() {
+        if let Some(entry) = parse_header(line) {
+            entries.push(entry);
+        } else if let Some((last, _)) = entries.last_mut() {
             let mut words = line.split_whitespace();
-            vma.flags |= match words.next() {
+            last.vma.flags |= match words.next() {
                 Some("VmFlags:") => words.map(flag).fold(0, |all, flag| all | flag),
                 Some("LazyFree:") if words.next() != Some("0") => vm::HAS_LAZY_FREE,
                 Some("THPeligible:") if words.next() == Some("0") => vm::INELIGIBLE,
@@ -118,29 +118,50 @@ fn parse(text: &str) -> Vmas {
             };
         }
     }
+    let mut vmas = Vmas::default();
+    for (mut entry, name) in entries {
+        let is_anonymous =
+            matches!(name, "" | "[heap]" | "[stack]" | "/dev/zero") || name.starts_with("[anon:");
+        if name.starts_with("anon_inode:kvm-vcpu") {
+            vmas.vcpus = vmas.vcpus.saturating_add(1);
+        } else if is_anonymous && !entry.vma.has(vm::MAYSHARE) {
+            vmas.anonymous.push(entry.vma);
+        } else if entry.object.device != 0 {
+            if name.starts_with("/SYSV") {
+                entry.object.generation = ipc_namespace();
+            }
+            vmas.add_file(entry);
+        }
+    }
     vmas
 }
 
-/// The VMA, whether it is private, and its name.
-fn parse_header(line: &str) -> Option<(Vma, bool, &str)> {
+/// The VMA and its name. An anonymous one has the device zero.
+fn parse_header(line: &str) -> Option<(FileVma, &str)> {
+    let hex = |digits| u64::from_str_radix(digits, 16).ok();
     let mut fields = line.splitn(6, ' ');
     let (start, end) = fields.next()?.split_once('-')?;
-    let address = |hex| u64::from_str_radix(hex, 16).ok().map(VirtAddr);
+    let (start, end) = (VirtAddr(hex(start)?), VirtAddr(hex(end)?));
     let permissions = fields.next()?;
     let may = |letter, flag| if permissions.contains(letter) { flag } else { 0 };
-    let vma = Vma {
-        start: address(start)?,
-        end: address(end)?,
-        flags: may('r', vm::READ) | may('w', vm::WRITE),
-    };
-    Some((vma, permissions.ends_with('p'), fields.nth(3).unwrap_or("").trim_start()))
+    let flags =
+        may('r', vm::READ) | may('w', vm::WRITE) | may('x', vm::EXEC) | may('s', vm::MAYSHARE);
+    let offset = Bytes(hex(fields.next()?)?);
+    let (major, minor) = fields.next()?.split_once(':')?;
+    let (device, inode) = (hex(major)? << 20 | hex(minor)?, fields.next()?.parse().ok()?);
+    let object = ObjectKey { device, inode, generation: 0 };
+    let name = fields.next().unwrap_or("").trim_start();
+    (start < end).then_some((FileVma { vma: Vma { start, end, flags }, object, offset }, name))
 }
 
 fn flag(name: &str) -> u64 {
     match name {
         "gd" => vm::GROWSDOWN,
-        "um" => vm::UFFD_MISSING,
+        "um" | "ui" => vm::UFFD_MISSING,
         "uw" => vm::UFFD_WP,
+        "pf" => vm::PFNMAP,
+        "io" => vm::IO,
+        "ht" => vm::HUGETLB,
         "hg" => vm::HUGEPAGE,
         "lo" => vm::LOCKED,
         "mg" => vm::MERGEABLE,
@@ -152,6 +173,10 @@ fn flag(name: &str) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn parse(text: &str) -> Vmas {
+        super::parse(text, || 7)
+    }
 
     #[test]
     fn flags_go_to_their_own_anonymous_mapping() {
@@ -168,7 +193,7 @@ mod tests {
             end: VirtAddr(0x80_0000),
             flags: vm::READ | vm::WRITE | vm::NOHUGEPAGE,
         };
-        assert_eq!(vmas, Vmas { anonymous: vec![heap], only_advised: false, vcpus: 1 });
+        assert_eq!(vmas, Vmas { anonymous: vec![heap], vcpus: 1, ..Vmas::default() });
     }
 
     #[test]
@@ -179,6 +204,16 @@ mod tests {
              a00000-c00000 rw-p 00000000 08:01 6   /dev/zero 2\n",
         );
         assert_eq!(Vec::from_iter(vmas.anonymous.iter().map(|it| it.start.0)), [0x80_0000]);
+        assert_eq!(Vec::from_iter(vmas.files.iter().map(|it| it.vma.start.0)), [0x20_0000]);
+    }
+
+    #[test]
+    fn a_sysv_segment_is_not_the_memfd_with_its_number() {
+        let vmas = parse(
+            "200000-800000 rw-s 00000000 00:01 5   /SYSV00000000 (deleted)\n\
+             800000-e00000 rw-s 00000000 00:01 5   /memfd:heap (deleted)\n",
+        );
+        assert_ne!(vmas.files[0].object, vmas.files[1].object);
     }
 
     #[test]

@@ -2,6 +2,8 @@
 
 use hugepaged_types::{Bytes, Region, Span, VirtAddr, VmaExclusion};
 
+use super::file::{FileVma, ObjectMapping};
+
 /// An inaccessible mapping up to this size may be the guard below a thread's stack.
 const MAX_GUARD: Bytes = Bytes::mib(1);
 
@@ -12,10 +14,15 @@ const MIN_GUEST_RAM: Bytes = Bytes::mib(128);
 pub(crate) mod vm {
     pub const READ: u64 = 0x1;
     pub const WRITE: u64 = 0x2;
+    pub const EXEC: u64 = 0x4;
+    pub const MAYSHARE: u64 = 0x80;
     pub const GROWSDOWN: u64 = 0x100;
     pub const UFFD_MISSING: u64 = 0x200;
+    pub const PFNMAP: u64 = 0x400;
     pub const UFFD_WP: u64 = 0x1000;
     pub const LOCKED: u64 = 0x2000;
+    pub const IO: u64 = 0x4000;
+    pub const HUGETLB: u64 = 0x40_0000;
     pub const HUGEPAGE: u64 = 0x2000_0000;
     pub const NOHUGEPAGE: u64 = 0x4000_0000;
     pub const MERGEABLE: u64 = 0x8000_0000;
@@ -24,7 +31,6 @@ pub(crate) mod vm {
     pub const INELIGIBLE: u64 = 1 << 62;
 }
 
-/// A private anonymous mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Vma {
     pub start: VirtAddr,
@@ -52,7 +58,8 @@ impl Vma {
             && Bytes(self.end.0 - self.start.0) <= MAX_GUARD
     }
 
-    pub fn exclusion(&self, only_advised: bool) -> Option<VmaExclusion> {
+    /// What the process has asked for that rules out promotion.
+    pub fn opt_out(&self, only_advised: bool) -> Option<VmaExclusion> {
         // Userfaultfd comes first, as it also rules out splitting.
         if self.has_userfaultfd() {
             Some(VmaExclusion::Userfaultfd)
@@ -60,8 +67,6 @@ impl Vma {
             Some(VmaExclusion::Stack)
         } else if self.has(vm::NOHUGEPAGE) {
             Some(VmaExclusion::NoHugePage)
-        } else if !self.has(vm::WRITE) {
-            Some(VmaExclusion::ReadOnly)
         } else {
             (only_advised && !self.has(vm::HUGEPAGE)).then_some(VmaExclusion::NotAdvised)
         }
@@ -72,12 +77,31 @@ impl Vma {
 pub(crate) struct Vmas {
     /// The private anonymous VMAs, in address order.
     pub anonymous: Vec<Vma>,
+    /// The VMAs that hold whole regions of an object, in address order.
+    pub files: Vec<FileVma>,
+    /// Anonymous memory need not be writable to be collapsed.
+    pub collapses_read_only: bool,
     /// The process is under `PR_THP_DISABLE_EXCEPT_ADVISED`.
     pub only_advised: bool,
     pub vcpus: u16,
 }
 
 impl Vmas {
+    pub fn add_file(&mut self, file: FileVma) {
+        if file.regions().is_some() {
+            self.files.push(file);
+        }
+    }
+
+    pub fn objects(&self) -> Vec<ObjectMapping> {
+        self.files.iter().filter_map(|file| file.mapping(self.only_advised)).collect()
+    }
+
+    fn exclusion(&self, vma: &Vma) -> Option<VmaExclusion> {
+        let is_sealed = !(vma.has(vm::WRITE) || self.collapses_read_only);
+        vma.opt_out(self.only_advised).or(is_sealed.then_some(VmaExclusion::ReadOnly))
+    }
+
     /// QEMU aligns each memory backend to a region and puts a guard above it. The first backend is
     /// mapped first, and so lies highest.
     fn guest_ram(&self) -> Vec<Span> {
@@ -114,6 +138,7 @@ pub(crate) struct VmaMap {
     userfaultfd: Vec<Vma>,
     pub vcpus: u16,
     pub guest_ram: Vec<Span>,
+    pub objects: Vec<ObjectMapping>,
 }
 
 impl VmaMap {
@@ -135,7 +160,7 @@ impl VmaMap {
             }
             let range = VmaRange {
                 span,
-                exclusion: vma.exclusion(vmas.only_advised),
+                exclusion: vmas.exclusion(vma),
                 locked: vma.has(vm::LOCKED),
                 mergeable: vma.has(vm::MERGEABLE),
                 has_lazy_free: vma.has(vm::HAS_LAZY_FREE),
@@ -160,7 +185,8 @@ impl VmaMap {
             ranges.extend(span.from(stack_end).map(|span| VmaRange { span, ..range }));
         }
         let userfaultfd = vmas.anonymous.iter().copied().filter(Vma::has_userfaultfd).collect();
-        Self { ranges, userfaultfd, vcpus: vmas.vcpus, guest_ram: vmas.guest_ram() }
+        let (guest_ram, objects) = (vmas.guest_ram(), vmas.objects());
+        Self { ranges, userfaultfd, vcpus: vmas.vcpus, guest_ram, objects }
     }
 
     /// What rules out a split anywhere in the region, which need not lie in one VMA.

@@ -17,7 +17,7 @@ pub(crate) fn place(cx: &Context<'_>, placements: &[Placement]) -> Result<Vec<Ac
         let item = cx.shim.place(cx.process, item, placement.block, abi::PROMOTE_NO_RECLAIM)?;
         verify(cx.process, placement, outcome_of(item.status).map(|()| 0))
     };
-    cx.run_batch(placements, |placement| placement.region, place_one)
+    cx.cancel.run_batch(placements, |placement| placement.region, place_one)
 }
 
 /// As [`place`], in a guest whose host exchanges the blocks' backing instead of a copy.

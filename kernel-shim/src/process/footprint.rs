@@ -51,6 +51,8 @@ impl FootprintReader {
             running_on,
             memory_allowed,
             vcpus: 0,
+            page_tables: size("VmPTE:"),
+            object: None,
             is_unadvisable: self.needs_main_thread && process.thread() != process.pid(),
         })
     }

@@ -106,6 +106,11 @@ impl Process {
         Ok(map)
     }
 
+    /// The map that the last request went by.
+    pub fn last_vma_map(&self) -> Option<Arc<VmaMap>> {
+        lock(&self.vma_map).as_ref().map(|(_, map)| Arc::clone(map))
+    }
+
     /// The main thread is left out: its descriptor lies beside the heap, not on its stack.
     fn stack_tops(&self) -> Vec<VirtAddr> {
         let others = self.threads().into_iter().filter(|&tid| tid != self.pid);

@@ -14,7 +14,7 @@ pub struct Identity {
     pub start_time: u64,
     /// This field and the next change with `exec`, except between similar programs with ASLR off.
     /// The open pagemap catches that case.
-    has_execed: bool,
+    pub has_execed: bool,
     stack_start: u64,
 }
 

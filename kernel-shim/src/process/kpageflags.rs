@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use hugepaged_types::{Frame, PAGES_PER_REGION};
+use hugepaged_types::{Block, Frame, PAGES_PER_REGION};
 use procfs::PhysicalPageFlags as Flags;
 
 use super::pagemap::Entries;
@@ -30,6 +30,33 @@ impl Folio {
     }
 }
 
+/// Leaves the words of unreadable frames as they are.
+fn read(file: Option<&File>, first: u64, words: &mut [u64]) {
+    if let Some(file) = file {
+        let _ = file.read_exact_at(bytemuck::cast_slice_mut(words), first * 8);
+    }
+}
+
+/// Each entry's word in `kpageflags`, `kpagecount` or `kpagecgroup`, or else zero.
+pub(crate) fn read_words(file: Option<&File>, entries: &Entries) -> [u64; PAGES] {
+    let numbered = entries.iter().enumerate();
+    let mut frames: Vec<(u64, usize)> =
+        numbered.filter_map(|(index, entry)| Some((entry.frame()?.0, index))).collect();
+    frames.sort_unstable();
+    let mut all = [0; PAGES];
+    let mut words = Vec::new();
+    for near in frames.chunk_by(|a, b| b.0 - a.0 <= MAX_GAP) {
+        let offset = |frame: u64| usize::try_from(frame - near[0].0).expect("they are near");
+        words.clear();
+        words.resize(offset(near[near.len() - 1].0) + 1, 0);
+        read(file, near[0].0, &mut words);
+        for &(frame, index) in near {
+            all[index] = words[offset(frame)];
+        }
+    }
+    all
+}
+
 #[derive(Debug)]
 pub(crate) struct KPageFlags(Option<File>);
 
@@ -45,13 +72,6 @@ impl KPageFlags {
         let file = tempfile::tempfile().unwrap();
         file.write_all_at(&bytes, 0).unwrap();
         Self(Some(file))
-    }
-
-    /// Leaves the words of unreadable frames as they are.
-    fn read(&self, first: u64, words: &mut [u64]) {
-        if let Some(file) = &self.0 {
-            let _ = file.read_exact_at(bytemuck::cast_slice_mut(words), first * 8);
-        }
     }
 
     /// A frame's flags, with those of its head page, which a tail does not show before Linux 6.10.
@@ -72,7 +92,7 @@ impl KPageFlags {
     fn own(&self, frame: Option<Frame>) -> Flags {
         let mut word = [0];
         if let Some(frame) = frame {
-            self.read(frame.0, &mut word);
+            read(self.0.as_ref(), frame.0, &mut word);
         }
         Flags::from_bits_truncate(word[0])
     }
@@ -102,22 +122,13 @@ impl KPageFlags {
     }
 
     fn read_all(&self, entries: &Entries) -> [Flags; PAGES] {
-        let numbered = entries.iter().enumerate();
-        let mut frames: Vec<(u64, usize)> =
-            numbered.filter_map(|(index, entry)| Some((entry.frame()?.0, index))).collect();
-        frames.sort_unstable();
-        let mut all = [Flags::empty(); PAGES];
-        let mut words = Vec::new();
-        for near in frames.chunk_by(|a, b| b.0 - a.0 <= MAX_GAP) {
-            let offset = |frame: u64| usize::try_from(frame - near[0].0).expect("they are near");
-            words.clear();
-            words.resize(offset(near[near.len() - 1].0) + 1, 0);
-            self.read(near[0].0, &mut words);
-            for &(frame, index) in near {
-                all[index] = Flags::from_bits_truncate(words[offset(frame)]);
-            }
-        }
-        all
+        read_words(self.0.as_ref(), entries).map(Flags::from_bits_truncate)
+    }
+
+    /// Whether the frame is part of a folio of 2 MiB, the only kind whose middle frame is a tail.
+    pub fn is_in_huge_page(&self, frame: Frame) -> bool {
+        let middle = Frame(Block::containing(frame).start().0 + PAGES as u64 / 2);
+        self.has(Some(middle), Flags::COMPOUND_TAIL)
     }
 
     fn folios_among(&self, entries: &Entries, flags: &[Flags; PAGES]) -> Vec<Folio> {

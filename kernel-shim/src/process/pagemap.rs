@@ -90,8 +90,12 @@ impl Pagemap {
     }
 
     pub fn region(&self, region: Region) -> Result<Entries> {
+        self.entries_from(region.start())
+    }
+
+    pub fn entries_from(&self, page: VirtAddr) -> Result<Entries> {
         let mut entries = [Entry(0); PAGES_PER_REGION as usize];
-        self.read(region.start(), &mut entries)?;
+        self.read(page, &mut entries)?;
         Ok(entries)
     }
 

@@ -29,7 +29,7 @@ impl Thp {
         let is_numa = cx.topology.has_several_nodes();
         let full_nodes = if is_numa { Some(host::full_nodes(Path::new("/"))?) } else { None };
         let promote = |request| self.promote_one(cx, deficits, request, full_nodes);
-        cx.run_batch(requests, |request| request.region, promote)
+        cx.cancel.run_batch(requests, |request| request.region, promote)
     }
 
     /// `full_nodes` is `None` on a host with one node.
@@ -95,7 +95,7 @@ impl Thp {
                 }
             })
         };
-        cx.run_batch(regions, |region| region, demote)
+        cx.cancel.run_batch(regions, |region| region, demote)
     }
 
     pub fn count_zeroes(
@@ -108,7 +108,7 @@ impl Thp {
             Ok(()) => self.mechanism()?.count_zeroes(cx.process, region, is_exact),
             Err(refusal) => Ok(Err(refusal)),
         };
-        let results = cx.run_batch(regions, |region| region, count)?;
+        let results = cx.cancel.run_batch(regions, |region| region, count)?;
         Ok(results.iter().map(|it| ZeroCount { region: it.region, pages: it.outcome }).collect())
     }
 }

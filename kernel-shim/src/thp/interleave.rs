@@ -17,9 +17,9 @@ const MIN_REMOTE_PAGES: u16 = PAGES_PER_REGION / 8;
 /// A node with a larger deficit is not taking huge pages, so another collapse would add to it.
 const MAX_DEFICIT: i64 = 4 * REGION;
 
-pub(super) type PagesByNode = BTreeMap<Node, u16>;
+pub(crate) type PagesByNode = BTreeMap<Node, u16>;
 
-pub(super) fn pages_by_node(process: &Process, region: Region) -> Result<PagesByNode> {
+pub(crate) fn pages_by_node(process: &Process, region: Region) -> Result<PagesByNode> {
     let mut counts = PagesByNode::new();
     for (_, node) in process.page_nodes(region)? {
         *counts.entry(node).or_default() += 1;
@@ -32,7 +32,7 @@ fn pages_on_main_node(pages: &PagesByNode) -> u16 {
 }
 
 /// Whether a region's huge page could come from one of `nodes`. A few pages there do not count.
-pub(super) fn may_allocate_on(pages: &PagesByNode, nodes: NodeSet) -> bool {
+pub(crate) fn may_allocate_on(pages: &PagesByNode, nodes: NodeSet) -> bool {
     let enough = pages_on_main_node(pages) / 8;
     pages.iter().any(|(&node, &count)| count >= enough && nodes.contains(node))
 }
@@ -72,7 +72,7 @@ pub(crate) struct NodeDeficits(Mutex<Deficits>);
 
 impl NodeDeficits {
     /// Runs `collapse`, and then migrates the huge page if the region was interleaved.
-    pub(super) fn preserve_interleave<T>(
+    pub(crate) fn preserve_interleave<T>(
         &self,
         process: &Process,
         region: Region,

@@ -13,15 +13,20 @@ use crate::{Error, Outcome, Process, Result};
 pub(crate) struct Madvise;
 
 impl Madvise {
-    pub fn probe(ourselves: &Process) -> Result<Self> {
+    /// Returns whether the kernel also collapses memory that has no writable page.
+    pub fn probe(ourselves: &Process) -> Result<bool> {
         privileges::require_cap_sys_nice()?;
-        let scratch = Scratch::new(1, 1)?;
-        match ourselves.madvise(scratch.region(), Bytes::REGION, Advice::Collapse)? {
+        let collapse =
+            |it: &Scratch| ourselves.madvise(it.region(), Bytes::REGION, Advice::Collapse);
+        if collapse(&Scratch::new(1, 1)?.sealed()?)?.is_ok() {
+            return Ok(true);
+        }
+        match collapse(&Scratch::new(1, 1)?)? {
             Err(Errno::EINVAL) => Err(Error::Unsupported(
                 "MADV_COLLAPSE is refused: it needs Linux 6.1 or later, with THP".into(),
             )),
             // A lack of memory just now does not mean that the call is unsupported.
-            _ => Ok(Self),
+            _ => Ok(false),
         }
     }
 
@@ -41,6 +46,15 @@ impl Madvise {
     }
 }
 
+pub(crate) fn refusal_of_collapse(errno: Errno) -> Refusal {
+    match errno {
+        Errno::ENOMEM => Refusal::NoHugePageFree,
+        Errno::EBUSY => Refusal::CgroupFull,
+        Errno::EAGAIN => Refusal::Pinned,
+        _ => Refusal::Unexplained,
+    }
+}
+
 impl ThpMechanism for Madvise {
     fn collapse(&self, process: &Process, request: PromotionRequest) -> Result<ReportedPages> {
         let region = request.region;
@@ -52,10 +66,7 @@ impl ThpMechanism for Madvise {
             {
                 Err(Refusal::Unmapped)
             }
-            Err(Errno::ENOMEM) => Err(Refusal::NoHugePageFree),
-            Err(Errno::EBUSY) => Err(Refusal::CgroupFull),
-            Err(Errno::EAGAIN) => Err(Refusal::Pinned),
-            Err(_) => Err(Refusal::Unexplained),
+            Err(errno) => Err(refusal_of_collapse(errno)),
         })
     }
 

@@ -128,5 +128,5 @@ pub(crate) fn split(cx: &Context<'_>, regions: &[Region]) -> Result<Vec<ActionRe
             Err(failure)
         })
     };
-    cx.run_batch(regions, |region| region, split_region)
+    cx.cancel.run_batch(regions, |region| region, split_region)
 }

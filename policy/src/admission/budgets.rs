@@ -30,7 +30,8 @@ impl Budgets {
             } else {
                 Bytes::ZERO
             };
-            budgets.counts_a_page_twice |= process.regions.totals.shared_huge > Bytes::ZERO;
+            budgets.counts_a_page_twice |=
+                !process.id.is_object() && process.regions.totals.shared_huge > Bytes::ZERO;
             budgets.each_account(process, |account| {
                 account.held += held;
                 account.wanted += held + queued;

@@ -31,7 +31,8 @@ pub(crate) fn admit_collapse(
     }
     let criteria = host.criteria(process);
     let record = process.regions.get(slot);
-    let (region, max_holes) = (record.region, record.holes());
+    let (region, is_object) = (record.region, process.id.is_object());
+    let max_holes = if is_object { 0 } else { record.holes() };
     let state = classify_for(who, record, criteria);
     if state != State::Waiting || record.stage == Stage::Pending {
         if !who.waives(Waiver::Hotness) {
@@ -65,12 +66,19 @@ pub(crate) fn admit_collapse(
         (_, Some(anchor)) => Destination::Preferred(anchor.block(region)),
         (_, None) => Destination::Anywhere,
     };
-    let promotion = PromotionRequest { region, max_holes, may_reclaim: criteria.may_reclaim, site };
+    let may_move_charge = is_object && host.headroom.are_unlimited(&process.cgroups);
+    let may_reclaim = criteria.may_reclaim;
+    let promotion = PromotionRequest { region, max_holes, may_reclaim, site, may_move_charge };
     match process.requests.last_batch(cause) {
         Some(Request::Promote(batch)) => batch.push(promotion),
         _ => process.requests.waiting.push((Request::Promote(vec![promotion]), cause)),
     }
     Ok(holes)
+}
+
+/// Whether an object's huge pages may be mapped by PMDs in more processes. That takes no memory.
+pub(crate) fn may_remap(object: &ProcessState, host: &HostState) -> bool {
+    host.is_acting() && host.inactive_reason(object).is_none()
 }
 
 fn classify_for(who: Requester, record: &RegionRecord, mut criteria: Criteria) -> State {

@@ -1,5 +1,7 @@
 //! The guards that apply to a whole process.
 
+use hugepaged_types::{ObjectKind, PAGES_PER_REGION};
+
 use super::budgets::Budgets;
 use super::requester::{Requester, Waiver};
 use crate::model::{Allowance, Criteria};
@@ -138,10 +140,14 @@ impl HostState {
 
     /// How much bloat is wanted back from the process.
     pub fn wanted_back(&self, process: &ProcessState) -> Bytes {
-        if process.growth.owes_bloat(self.now) {
-            return Bytes::UNLIMITED;
+        if process.id.is_object() {
+            // A split frees none of its pages.
+            Bytes::ZERO
+        } else if process.growth.owes_bloat(self.now) {
+            Bytes::UNLIMITED
+        } else {
+            self.headroom.wanted_back(&process.cgroups, &self.settings.bloat)
         }
-        self.headroom.wanted_back(&process.cgroups, &self.settings.bloat)
     }
 
     /// Whether a task may read the process's page tables.
@@ -168,7 +174,7 @@ impl HostState {
         self.settings.coalesce.enabled
             && self.kernel.can_move
             && process.is_managed()
-            && !(self.settings.dry_run || process.footprint.real_time)
+            && !(self.settings.dry_run || process.footprint.real_time || process.id.is_object())
     }
 
     /// Replicas are made only while memory is plentiful, and stay until some is wanted back.
@@ -180,10 +186,13 @@ impl HostState {
         }
     }
 
-    /// Whether clearing the process's accessed bits would send its hot pages to swap.
+    /// Whether clearing the process's accessed bits would have reclaim take its hot pages.
     pub fn clearing_is_harmful(&self, process: &ProcessState) -> bool {
-        self.kernel.clearing_is_harmful
-            || (self.kernel.clearing_deactivates && self.headroom.may_be_swapping(&process.cgroups))
+        let is_exposed = || match process.footprint.object {
+            Some(ObjectKind::File) => self.headroom.is_reclaiming(&process.cgroups),
+            _ => self.headroom.may_be_swapping(&process.cgroups),
+        };
+        self.kernel.clearing_is_harmful || (self.kernel.clearing_deactivates && is_exposed())
     }
 
     pub fn sampling_depth(&self, process: &ProcessState) -> SamplingDepth {
@@ -204,11 +213,22 @@ impl HostState {
         if let Ok(room) = self.headroom.allowance(&process.cgroups, &self.settings.bloat) {
             allowance.tighten(room.bytes, room.reason);
         }
+        let min_resident = match process.footprint.object {
+            None => process.settings.min_resident.of_region().max(1),
+            // Only its owner can punch a hole again, so none is filled.
+            Some(ObjectKind::SharedMemory) => PAGES_PER_REGION,
+            // A scan counts the mapped pages. The backend refuses unless the rest are cached.
+            Some(ObjectKind::File) => {
+                allowance.bytes = Bytes::UNLIMITED;
+                1
+            }
+        };
         let is_recovering = self.kernel.splitting_frees && self.wanted_back(process) > Bytes::ZERO;
         Criteria {
             now: self.now,
-            min_resident: process.settings.min_resident.of_region().max(1),
-            needs_heat: self.policy().is_none_or(Policy::needs_heat),
+            min_resident,
+            needs_heat: process.footprint.object == Some(ObjectKind::File)
+                || self.policy().is_none_or(Policy::needs_heat),
             dry_run: self.settings.dry_run,
             may_reclaim: self.settings.promotion.reclaim && !self.is_memory_scarce(process),
             watch_huge: process.is_managed() && (self.is_contended || is_recovering),

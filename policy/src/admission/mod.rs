@@ -9,7 +9,7 @@ mod requester;
 mod split;
 
 pub(crate) use budgets::Budgets;
-pub(crate) use collapse::{ROUND_LIMIT, admit_collapse};
+pub(crate) use collapse::{ROUND_LIMIT, admit_collapse, may_remap};
 pub(crate) use gigantic::{admit_pud_collapse, may_continue_pud, pud_blocked_reason};
 pub(crate) use guards::SamplingDepth;
 pub(crate) use outcomes::{cancel, freed_by, settle};

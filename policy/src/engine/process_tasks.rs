@@ -3,7 +3,7 @@
 use crate::monitor::{BenefitEstimator, CounterRelease, LayoutReader, OverheadMeter, Sampler};
 use crate::numa::{PageTableMigrator, Replicator};
 use crate::prelude::*;
-use crate::thp::{DensityCheck, OverrideSender, PartiallyMapped, ZeroFillCheck};
+use crate::thp::{DensityCheck, OverrideSender, PartiallyMapped, Remapper, ZeroFillCheck};
 use crate::virt::{BlockNodes, SecondLevel};
 
 /// Tasks are fields, and rare ones are boxed, so that a process stays cheap when there are 10,000.
@@ -15,6 +15,8 @@ pub(super) struct ProcessTasks {
     pub second_level: Option<Box<SecondLevel>>,
     pub block_nodes: Option<Box<BlockNodes>>,
     queued: Queued,
+    /// Only an object has this task.
+    remapper: Option<Box<Remapper>>,
     pub partially_mapped: PartiallyMapped,
     zero_fill: ZeroFillCheck,
     density: DensityCheck,
@@ -28,11 +30,14 @@ pub(super) struct ProcessTasks {
 impl ProcessTasks {
     pub fn new(id: ProcessId, now: Time) -> Self {
         let overhead = OverheadMeter::new(id.generation);
-        Self { overhead, sampler: Sampler::new(id.generation, now), ..Self::default() }
+        let (sampler, remapper) =
+            (Sampler::new(id.generation, now), id.is_object().then(Box::default));
+        Self { overhead, sampler, remapper, ..Self::default() }
     }
 
     /// Each task with its rank. The first that is due gets the process's one request.
     pub fn by_priority(&mut self) -> impl Iterator<Item = (usize, &mut dyn ProcessTask)> {
+        let is_process = self.remapper.is_none();
         let tasks: [Option<&mut dyn ProcessTask>; _] = [
             Some(&mut self.thp_override),
             optional(&mut self.replicator),
@@ -40,13 +45,14 @@ impl ProcessTasks {
             optional(&mut self.second_level),
             optional(&mut self.block_nodes),
             Some(&mut self.queued),
-            Some(&mut self.partially_mapped),
-            Some(&mut self.zero_fill),
+            optional(&mut self.remapper),
+            is_process.then_some(&mut self.partially_mapped),
+            is_process.then_some(&mut self.zero_fill),
             Some(&mut self.density),
             Some(&mut self.benefit),
             Some(&mut self.overhead),
             Some(&mut self.sampler),
-            Some(&mut self.layout),
+            is_process.then_some(&mut self.layout),
             optional(&mut self.migrator),
         ];
         tasks.into_iter().enumerate().filter_map(|(rank, task)| Some((rank, task?)))

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_types::{Bytes, DomainId, FaultSize, GuestCensus, Named, ProcessId, Region};
+use hugepaged_types::{
+    Bytes, DomainId, FaultSize, GuestCensus, Named, ObjectKind, ProcessId, Region,
+};
 use strum::VariantArray;
 
 use super::process_tasks::ProcessTasks;
@@ -43,6 +45,8 @@ pub struct ProcessReport {
     pub guest: Option<GuestReport>,
     /// Only where the config asks for replicas.
     pub replicas: Option<ReplicaReport>,
+    pub page_tables: Bytes,
+    pub object: Option<ObjectKind>,
 }
 
 impl ProcessReport {
@@ -164,7 +168,9 @@ impl<'a> Report<'a> {
         Some(ProcessReport {
             bytes_by_state,
             gigantic: process.gigabytes.mapped_bytes(),
-            added: process.added.known(&process.regions),
+            added: if id.is_object() { Bytes::ZERO } else { process.added.known(&process.regions) },
+            page_tables: footprint.page_tables,
+            object: footprint.object,
             stranded: tasks.partially_mapped.stranded(),
             scans: tasks.sampler.passes,
             is_steady: tasks.sampler.is_steady,

@@ -10,9 +10,9 @@ named_states! {
     Waiting "waiting" "queued for promotion"
     WouldPromote "would-promote" "would be huge by now, but this is a dry run"
     Measuring "measuring" "not watched for long enough yet"
-    HostSwapping "host-swapping" "cannot be watched while the host or its cgroup swaps, as that would send hot pages to swap"
+    HostSwapping "host-swapping" "cannot be watched while the host or its cgroup swaps or evicts such pages, as hot ones would go too"
     Cold "cold" "touched too little to gain from a huge page"
-    Sparse "sparse" "in regions emptier than min_resident, which a huge page would bloat"
+    Sparse "sparse" "in regions emptier than min_resident, or shared memory with holes; a huge page would bloat them"
     LazyFree "lazy-free" "in regions with pages given up by MADV_FREE, which a huge page would make dirty again"
     Ballooned "ballooned" "in regions of a virtual machine that have holes, which may be its balloon's"
     Unstable "unstable" "in regions that lost pages a moment ago"
@@ -29,7 +29,13 @@ named_states! {
     NoHugePage "madv-nohugepage" "the program opted this mapping out with MADV_NOHUGEPAGE"
     NotAdvised "not-advised" "the process allows huge pages only under MADV_HUGEPAGE, as MemoryTHP=madvise sets it"
     Userfaultfd "userfaultfd" "registered with userfaultfd, whose owner handles its faults"
-    ReadOnly "read-only" "in mappings that are not writable"
+    ReadOnly "read-only" "in anonymous mappings that are not writable, which this kernel does not collapse"
+    Misaligned "misaligned" "mapped off a 2 MiB boundary; for shared memory, restart the program with shmem_enabled=advise or with hugepaged --preload"
+    WritableFile "writable-file" "in a file that is mapped shared and writable, where one store would write back a whole huge page"
+    NotCached "not-cached" "in hot regions of a file that are not all in the page cache; promotion would read the rest"
+    Dirty "dirty" "in hot regions of a file that have dirty pages; promotion would write them back"
+    OtherMapper "other-mapper" "also mapped by a process that this daemon does not manage"
+    OtherCgroup "other-cgroup" "charged to another cgroup; promotion would move the charge under this one's limit"
     AddedRss "max-added-rss" "filling the holes would grow the process past max_added_rss"
     Budget "max-huge" "hot, but promotion.max_huge is spent"
     RuleBudget "rule-max-huge" "hot, but the rule's max_huge is spent"
@@ -50,8 +56,8 @@ named_states! {
     Observed "observed" "the process is in observe mode; a rule with mode = \"manage\" changes that"
     Ignored "ignored" "the process is in ignore mode"
     SmallMapping "small-mapping" "not inside an aligned 2 MiB of anonymous mapping"
-    File "file" "file pages, which belong to the page cache"
-    SharedMemory "shared-memory" "shmem or tmpfs, which only the host's transparent_hugepage/shmem_enabled can put on huge pages"
+    File "file" "file pages in small or private writable mappings, or that this kernel cannot put on huge pages"
+    SharedMemory "shared-memory" "shmem or tmpfs outside whole 2 MiB regions, or that the daemon cannot collapse, as under shmem_enabled=deny"
     Hugetlb "hugetlb" "on hugetlb pages already"
 }
 
@@ -63,6 +69,8 @@ impl From<VmaExclusion> for State {
             VmaExclusion::Userfaultfd => Self::Userfaultfd,
             VmaExclusion::ReadOnly => Self::ReadOnly,
             VmaExclusion::NotAdvised => Self::NotAdvised,
+            VmaExclusion::Misaligned => Self::Misaligned,
+            VmaExclusion::WritableFile => Self::WritableFile,
         }
     }
 }

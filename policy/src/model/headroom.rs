@@ -13,6 +13,7 @@ struct Domain {
     usage: Usage,
     stalled: Share,
     is_swapping: bool,
+    is_reclaiming: bool,
     /// Set above the high watermark, and cleared below the low one.
     is_full: bool,
     /// Set at the PSI threshold, and cleared at half of it.
@@ -50,11 +51,13 @@ impl Headroom {
     ) {
         let mut earlier = std::mem::take(&mut self.domains);
         for reading in readings {
-            let MemoryReading { domain: id, usage, stalled, is_swapping } = *reading;
+            let MemoryReading { domain: id, usage, stalled, is_swapping, is_reclaiming } = *reading;
             let (is_full, is_stalling) =
                 earlier.remove(&id).map_or((false, false), |it| (it.is_full, it.is_stalling));
             let stalled = stalled.unwrap_or_default();
-            self.domains.insert(id, Domain { usage, stalled, is_swapping, is_full, is_stalling });
+            let domain =
+                Domain { usage, stalled, is_swapping, is_reclaiming, is_full, is_stalling };
+            self.domains.insert(id, domain);
         }
         let vanished = earlier.into_iter().filter(|(_, domain)| domain.is_recovering());
         commands.extend(vanished.map(|(id, _)| Command::Emit(Notice::RecoveryEnded(id))));
@@ -110,6 +113,15 @@ impl Headroom {
     pub fn may_be_swapping(&self, cgroups: &[DomainId]) -> bool {
         let reading = |id| self.domains.get(id).or_else(|| self.domains.get(&DomainId::HOST));
         cgroups.iter().filter_map(reading).any(|domain| domain.is_swapping)
+    }
+
+    pub fn is_reclaiming(&self, cgroups: &[DomainId]) -> bool {
+        self.domains_of(cgroups).any(|domain| domain.is_reclaiming)
+    }
+
+    /// Whether these cgroups are known to have no limit.
+    pub fn are_unlimited(&self, cgroups: &[DomainId]) -> bool {
+        cgroups.iter().all(|id| self.domains.get(id).is_some_and(|it| it.usage == Usage::Unlimited))
     }
 
     pub fn is_scarce(&self, cgroups: &[DomainId], bloat: &Bloat) -> bool {

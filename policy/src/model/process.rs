@@ -1,4 +1,4 @@
-//! What the engine knows about one address space. What only one task needs stays in that task.
+//! What the engine knows about one address space or object. What only one task needs stays in that task.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -73,6 +73,9 @@ impl ProcessState {
     pub fn begin_scan(&mut self, scan: &ScanResult, kernel: &Host, now: Time) {
         self.footprint = scan.footprint;
         self.mmu.note_cpu_time(scan.footprint.cpu_time, now);
+        if self.id.is_object() {
+            return;
+        }
         if kernel.can_override_thp {
             self.growth.note(scan, &self.regions, now);
         }

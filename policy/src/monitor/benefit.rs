@@ -43,7 +43,7 @@ impl ProcessTask for BenefitEstimator {
         self.is_due = false;
         let mut random = fastrand::Rng::with_seed(cx.host.now.0.as_secs());
         let drawn = cx.process.regions.draw_splittable(SEARCHED_PAGES, &mut random);
-        if drawn.is_empty() {
+        if drawn.is_empty() || cx.process.id.is_object() {
             self.bloat = Some(Share::NONE);
             return None;
         }

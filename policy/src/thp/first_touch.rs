@@ -26,7 +26,7 @@ pub(crate) fn update_overrides(cx: &mut HostContext<'_>) {
 }
 
 fn wanted_override(process: &ProcessState, budgets: &Budgets, host: &HostState) -> ThpOverride {
-    if !host.is_acting() || process.settings.mode != Mode::Manage {
+    if !host.is_acting() || process.settings.mode != Mode::Manage || process.id.is_object() {
         return ThpOverride::default();
     }
     // The pool is most use to a process whose data must stay on base pages.

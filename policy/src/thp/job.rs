@@ -149,7 +149,8 @@ impl Job {
         let Some(mut cx) = cx.enter(id).filter(|cx| cx.process.settings.mode != Mode::Ignore)
         else {
             // The rest of a unit is still to be served.
-            if self.request.processes.len() == 1 {
+            let mut named = self.request.processes.iter().filter(|id| !id.is_object());
+            if (named.next(), named.next()) == (Some(&id), None) {
                 self.stop("the process has exited, or is ignored now");
             }
             return self.next_process(now);
@@ -242,7 +243,8 @@ impl Job {
         let ProcessContext { process, host, .. } = cx;
         let may_make_room = Bytes::pages(record.holes()) > process.room_for_holes()
             && process.regions.totals.unchecked > Bytes::ZERO
-            && host.kernel.can_promote;
+            && host.kernel.can_promote
+            && !process.id.is_object();
         if may_make_room && !mem::replace(&mut self.walk.has_asked_for_check, true) {
             process.added.is_check_awaited = true;
         }

@@ -6,6 +6,7 @@ mod job;
 mod partially_mapped;
 mod promotion;
 mod rebalance;
+mod remap;
 mod zero_fill;
 
 pub(crate) use bloat::BloatRecovery;
@@ -13,4 +14,5 @@ pub(crate) use first_touch::{DensityCheck, OverrideSender, update_overrides};
 pub(crate) use job::OperatorJobs;
 pub(crate) use partially_mapped::PartiallyMapped;
 pub(crate) use promotion::Promoter;
+pub(crate) use remap::Remapper;
 pub(crate) use zero_fill::ZeroFillCheck;

@@ -320,6 +320,14 @@ impl Daemon {
             self.text(&format!("explain --regions --pid {}", subject.pid()))
         );
     }
+
+    /// As [`Self::wait_for_huge`], for shared memory or a file.
+    #[track_caller]
+    pub fn wait_for_pmds(&self, subject: &Subject, regions: u64) {
+        let reached = eventually(|| subject.pmd_mapped() >= Bytes::regions(regions));
+        let explain = || self.text(&format!("explain --regions --pid {}", subject.pid()));
+        assert!(reached, "{} of {regions} regions are huge:\n{}", subject.pmd_mapped(), explain());
+    }
 }
 
 impl Drop for Daemon {

@@ -2,8 +2,9 @@
 //! was released, and counts pages that were given up with `MADV_FREE`.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
 
 use hugepaged_types::Bytes;
 use procfs::PhysicalPageFlags as Flags;
@@ -29,6 +30,15 @@ fn anonymous_frames(pid: i32) -> Vec<u64> {
     frames
 }
 
+/// What the process's memfds hold, mapped or not.
+fn in_memfds(pid: i32) -> Bytes {
+    let links = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().map(|it| it.path());
+    let is_memfd = |link: &PathBuf| {
+        fs::read_link(link).is_ok_and(|it| it.to_string_lossy().starts_with("/memfd:"))
+    };
+    links.filter(is_memfd).flat_map(fs::metadata).map(|it| Bytes(it.blocks() * 512)).sum()
+}
+
 /// A process and the children that it has forked, each frame once, with their page tables.
 pub fn held(parent: i32, children: &[i32]) -> Bytes {
     let pids = || [parent].into_iter().chain(children.iter().copied());
@@ -47,6 +57,8 @@ pub fn held(parent: i32, children: &[i32]) -> Bytes {
     };
     let blocks = frames.chunk_by(|a, b| a / FRAMES_PER_BLOCK == b / FRAMES_PER_BLOCK);
     let tables = |pid| Bytes::kib(Process::new(pid).unwrap().status().unwrap().vmpte.unwrap());
-    (Bytes::pages(blocks.map(pages_in_block).sum::<u64>()) + pids().map(tables).sum())
-        .saturating_sub(smaps_rollup(parent, "LazyFree"))
+    (Bytes::pages(blocks.map(pages_in_block).sum::<u64>())
+        + pids().map(tables).sum()
+        + in_memfds(parent))
+    .saturating_sub(smaps_rollup(parent, "LazyFree"))
 }

@@ -5,8 +5,11 @@ mod held;
 mod interceptor;
 pub mod lab;
 mod memcached;
+mod postgres;
 mod redis;
+mod segment;
 mod subject;
+mod tree;
 pub mod twin;
 
 use std::io::Write;
@@ -18,8 +21,11 @@ pub use daemon::{COUNT_FORKS, Daemon, Launch, public_copy};
 pub use held::held;
 pub use interceptor::{Collapses, Interceptor};
 pub use memcached::Memcached;
+pub use postgres::Postgres;
 pub use redis::Redis;
+pub use segment::Segment;
 pub use subject::{Subject, smaps_rollup};
+pub use tree::TreeMemory;
 
 /// A program of this workspace, from the folder that the test was built into.
 pub fn program(name: &str) -> PathBuf {

@@ -4,13 +4,14 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use hugepaged_types::{Bytes, Region, VirtAddr};
 use procfs::PhysicalPageFlags;
 
 use super::program;
-use crate::order::{ARENA_START, Order, Work};
+use crate::order::{ARENA_START, Mapped, Order, Work};
 
 pub struct Subject {
     child: Child,
@@ -46,6 +47,13 @@ impl Subject {
     pub fn reserving(regions: u64) -> Self {
         let mut subject = Self::start(Self::command());
         subject.order(Order::Reserve { regions });
+        subject
+    }
+
+    /// A file as the arena, untouched.
+    pub fn mapping(path: &Path, regions: u64, how: Mapped) -> Self {
+        let mut subject = Self::start(Self::command());
+        subject.order(Order::MapObject { path: path.into(), regions, first_page: 0, how });
         subject
     }
 
@@ -102,6 +110,10 @@ impl Subject {
         self.order(Order::Fill { regions, pages });
     }
 
+    pub fn adopt(&mut self, regions: Range<u64>, pages: u64) {
+        self.order(Order::Adopt { regions, pages });
+    }
+
     pub fn heat(&mut self, regions: impl IntoIterator<Item = u64>) {
         self.order(Order::Heat(regions.into_iter().collect()));
     }
@@ -124,6 +136,15 @@ impl Subject {
 
     pub fn huge(&self) -> Bytes {
         smaps_rollup(self.pid(), "AnonHugePages")
+    }
+
+    /// The shared memory and file pages that it maps by PMDs in its arena.
+    pub fn pmd_mapped(&self) -> Bytes {
+        let maps = procfs::process::Process::new(self.pid()).unwrap().smaps().unwrap();
+        let arena = maps.iter().filter(|it| it.address.0 >> 40 == ARENA_START >> 40);
+        let figures = arena
+            .flat_map(|it| ["ShmemPmdMapped", "FilePmdMapped"].map(|key| it.extension.map[key]));
+        Bytes(figures.sum())
     }
 
     /// Only the patched kernel has this figure.

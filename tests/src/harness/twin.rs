@@ -49,6 +49,8 @@ pub enum Allocator {
     Go,
     /// It uncommits what its heap does not need.
     Jvm,
+    /// The same on ZGC, whose heap is a memfd.
+    Zgc,
 }
 
 /// One whose name starts so.
@@ -92,7 +94,7 @@ pub fn clean_up() {
 }
 
 impl Allocator {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Glibc,
         Self::Jemalloc,
         Self::LazyJemalloc,
@@ -100,6 +102,7 @@ impl Allocator {
         Self::Mimalloc,
         Self::Go,
         Self::Jvm,
+        Self::Zgc,
     ];
 
     fn library_name(self) -> Option<&'static str> {
@@ -107,7 +110,7 @@ impl Allocator {
             Self::Jemalloc | Self::LazyJemalloc => Some("libjemalloc.so.2"),
             Self::Tcmalloc => Some("libtcmalloc_minimal.so.4"),
             Self::Mimalloc => Some("libmimalloc.so."),
-            Self::Glibc | Self::Go | Self::Jvm => None,
+            Self::Glibc | Self::Go | Self::Jvm | Self::Zgc => None,
         }
     }
 
@@ -135,6 +138,14 @@ impl Allocator {
                 ])
                 .args(["-XX:MinHeapFreeRatio=5", "-XX:MaxHeapFreeRatio=10", "-XX:-UsePerfData"])
                 .args(["-Xms16m", "-Xmn8m", &format!("-Xmx{}", size.0 * 3)])
+                .args(["-Djdk.lang.Process.launchMechanism=FORK", "-cp"])
+                .arg(built())
+                .arg("Heap"),
+            Self::Zgc => command
+                .args(["java", "-XX:+UseZGC", "-XX:ZUncommitDelay=1", "-XX:TieredStopAtLevel=1"])
+                // Otherwise the timing of its collections decides how much it holds.
+                .args(["-XX:ConcGCThreads=1", "-XX:-ZProactive", "-XX:ZFragmentationLimit=1"])
+                .args(["-XX:-UsePerfData", "-Xms16m", &format!("-Xmx{}", size.0 * 4)])
                 .args(["-Djdk.lang.Process.launchMechanism=FORK", "-cp"])
                 .arg(built())
                 .arg("Heap"),
@@ -183,7 +194,7 @@ impl Twin {
     }
 
     pub fn huge(&self) -> Bytes {
-        smaps_rollup(self.pid(), "AnonHugePages")
+        smaps_rollup(self.pid(), "AnonHugePages") + smaps_rollup(self.pid(), "ShmemPmdMapped")
     }
 }
 

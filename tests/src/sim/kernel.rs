@@ -6,10 +6,10 @@ use std::time::Duration;
 use hugepaged_policy::Time;
 use hugepaged_types::{
     Access, ActionResult, Block, Bytes, Destination, Failure, FaultSize, Footprint, FrameReply,
-    FrameRequest, GuestCensus, Measurement, Node, NodeSet, PAGES_PER_REGION, PartialPages,
-    Placement, ProbeSample, ProcessId, PromotionRequest, REGIONS_PER_GIGABYTE, Refusal, Region,
-    RegionSample, Reply, Request, ScanResult, Share, Span, ThpOverride, VcpuNodes, WalkUnit,
-    ZeroCount,
+    FrameRequest, GuestCensus, Measurement, Node, NodeSet, ObjectKind, PAGES_PER_REGION,
+    PartialPages, Placement, ProbeSample, ProcessId, PromotionRequest, REGIONS_PER_GIGABYTE,
+    Refusal, Region, RegionSample, Reply, Request, ScanResult, Share, Span, ThpOverride, VcpuNodes,
+    WalkUnit, ZeroCount,
 };
 
 use super::memory::Memory;
@@ -38,6 +38,8 @@ pub struct SimRegion {
     pub lazy_free: u16,
     pub shared: bool,
     pub pinned: bool,
+    /// Some mapper of an object maps its huge page by PTEs.
+    pub is_pte_mapped: bool,
     /// Where it has been placed, if anywhere.
     pub block: Option<Block>,
     pub gigantic: bool,
@@ -66,6 +68,7 @@ impl SimRegion {
             lazy_free: 0,
             shared: false,
             pinned: false,
+            is_pte_mapped: false,
             block: None,
             gigantic: false,
             node: Node(0),
@@ -123,6 +126,7 @@ pub struct SimProcess {
     pub(super) regions: Vec<SimRegion>,
     resident_pages: u64,
     pub in_cgroup: bool,
+    pub object: Option<ObjectKind>,
     /// Its scans take an hour.
     pub hangs: bool,
     pub thp_disabled: bool,
@@ -146,6 +150,7 @@ impl SimProcess {
             regions,
             resident_pages,
             in_cgroup,
+            object: None,
             hangs: false,
             thp_disabled: false,
             real_time: false,
@@ -226,9 +231,11 @@ impl SimProcess {
                 huge: model.huge,
                 shared: if model.shared { model.resident } else { 0 },
                 node: Some(model.node),
-                heads_gigabyte: index(region).is_multiple_of(GIGABYTE)
+                heads_gigabyte: self.object.is_none()
+                    && index(region).is_multiple_of(GIGABYTE)
                     && index(region) + GIGABYTE <= self.regions.len(),
                 gigantic: model.gigantic,
+                is_pte_mapped: model.is_pte_mapped,
                 ..RegionSample::private(region, model.resident, Access::Touched(model.touched(now)))
             }
             .with_lazy_free(model.lazy_free),
@@ -247,7 +254,8 @@ impl SimProcess {
             span: Span { start: from, end },
             regions,
             footprint: Footprint {
-                anonymous: self.resident(),
+                anonymous: if self.object.is_some() { Bytes::ZERO } else { self.resident() },
+                object: self.object,
                 cpu_time: now.0,
                 thp_disabled: self.thp_disabled,
                 real_time: self.real_time,
@@ -352,10 +360,12 @@ pub struct Kernel {
     pub pmu: Option<WalkUnit>,
     pub host_stall: Share,
     pub cgroup_swaps: bool,
+    pub is_reclaiming: bool,
     random: fastrand::Rng,
     pub pages_searched: usize,
     pub pages_audited: usize,
     pub scans: usize,
+    pub remaps: usize,
     pub censuses: usize,
     pub regions_cleared: usize,
 }
@@ -373,10 +383,12 @@ impl Default for Kernel {
             pmu: None,
             host_stall: Share::NONE,
             cgroup_swaps: false,
+            is_reclaiming: false,
             random: fastrand::Rng::with_seed(1),
             pages_searched: 0,
             pages_audited: 0,
             scans: 0,
+            remaps: 0,
             censuses: 0,
             regions_cleared: 0,
         }
@@ -404,7 +416,16 @@ impl Kernel {
         let Some(process) = self.processes.get_mut(&id) else {
             return (Reply::Failed(Failure::Gone), CALL_COST);
         };
+        assert!(!id.is_object() || is_for_objects(request), "an object is asked to {request:?}");
         let (items, cost, reply) = match request {
+            Request::Remap(regions) => {
+                let remap = |&region| {
+                    let model = &mut process.regions[index(region)];
+                    u32::from(!model.pinned && std::mem::take(&mut model.is_pte_mapped))
+                };
+                self.remaps += 1;
+                (regions.len(), CLEAR_COST, Reply::Remapped(regions.iter().map(remap).sum()))
+            }
             Request::Scan { from, limit } => {
                 self.scans += 1;
                 let scan = process.scan(*from, *limit, now);
@@ -536,4 +557,19 @@ impl Kernel {
         };
         (reply, took)
     }
+}
+
+fn is_for_objects(request: &Request) -> bool {
+    use Request::*;
+    matches!(
+        request,
+        Scan { .. }
+            | ClearAccessed(_)
+            | ClearAccessedNoSplit(_)
+            | ReadAccessed(_)
+            | MeasureOverhead { .. }
+            | Promote(_)
+            | Remap(_)
+            | Demote(_)
+    )
 }

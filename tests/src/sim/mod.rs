@@ -102,6 +102,7 @@ impl Sim {
         let in_cgroup = process.in_cgroup;
         self.spawned += 1;
         let id = ProcessId { generation: self.spawned.into(), pid: self.spawned.into() };
+        let id = if process.object.is_some() { id.object(id.pid) } else { id };
         self.kernel.processes.insert(id, process);
         self.send(Event::Process {
             id,
@@ -225,6 +226,7 @@ impl Sim {
                 domain,
                 stalled: (domain == DomainId::HOST).then_some(self.kernel.host_stall),
                 is_swapping: self.kernel.cgroup_swaps,
+                is_reclaiming: self.kernel.is_reclaiming,
                 usage: Usage::Limited { used: members.map(SimProcess::resident).sum(), limit },
             }
         };

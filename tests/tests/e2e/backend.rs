@@ -41,6 +41,7 @@ fn order(index: u64, max_holes: u16) -> PromotionRequest {
         region: Subject::region(index),
         max_holes,
         may_reclaim: true,
+        may_move_charge: false,
         site: Destination::Anywhere,
     }
 }

@@ -90,15 +90,13 @@ fn without_bpf_shared_memory_is_not_private_and_new_advice_is_seen() {
     subject.advise(0..4, libc::MADV_NOHUGEPAGE);
     let daemon = Daemon::managing(&subject, "sampling.sampler = 'residency'");
     daemon.wait_for_state(subject.pid(), "madv-nohugepage", Bytes::regions(4u64));
-    let explanation = daemon.json(&format!("explain --regions --pid {}", subject.pid()));
-    let shared = Subject::region(4).start().0..Subject::region(8).start().0;
-    let runs = explanation["regions"].as_array().unwrap();
-    assert!(!runs.iter().any(|run| shared.contains(&run["start"].as_u64().unwrap())), "{runs:?}");
+    daemon.wait_for_pmds(&subject, 4);
+    assert_eq!(daemon.row(subject.pid())["shared_bytes"], Bytes::regions(4u64).0);
 
     subject.advise(0..4, libc::MADV_HUGEPAGE);
     assert!(eventually(|| daemon.bytes_in(subject.pid(), "madv-nohugepage") == Bytes::ZERO));
     // khugepaged may be first, so only the daemon's own view shows that it has noticed.
-    daemon.wait_for_state(subject.pid(), "huge", Bytes::regions(4u64));
+    daemon.wait_for_state(subject.pid(), "huge", Bytes::regions(8u64));
 }
 
 #[test]

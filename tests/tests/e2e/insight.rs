@@ -60,9 +60,8 @@ fn explain_accounts_for_rss_within_2_percent() {
         "{} {explanation}",
         subject.rss()
     );
-    for state in
-        ["huge", "cold", "sparse", "madv-nohugepage", "shared-memory", "file", "small-mapping"]
-    {
+    assert_eq!(explanation["processes"][0]["shared_bytes"], Bytes::regions(4u64).0);
+    for state in ["huge", "cold", "sparse", "madv-nohugepage", "file", "small-mapping"] {
         assert!(
             states.contains_key(state) && explanation["meanings"][state].is_string(),
             "{state}"

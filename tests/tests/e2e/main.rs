@@ -8,6 +8,7 @@ mod command;
 mod control;
 mod degraded;
 mod fairness;
+mod files;
 mod guards;
 mod hands_off;
 mod held;
@@ -19,6 +20,7 @@ mod overhead;
 mod promotion;
 mod recording;
 mod rules;
+mod shared;
 mod summary;
 mod top;
 

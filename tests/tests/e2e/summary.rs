@@ -1,9 +1,12 @@
 //! What a scoped run says as its processes end.
 
+use hugepaged_policy::State;
 use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, lab};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
-use hugepaged_types::Bytes;
+use hugepaged_types::{Bytes, Named};
+use serde_json::Value;
+use strum::VariantArray;
 
 /// The MiB of a state's line.
 fn mib_in(log: &str, state: &str) -> f64 {
@@ -73,15 +76,17 @@ fn the_summary_counts_shared_memory_and_file_pages_once() {
         let mut daemon = Launch::on(subjects.iter().map(Subject::pid)).start();
         // Linux 6.1 adds to a process's RSS only every 64 faults, of up to 16 pages each.
         for subject in &subjects {
-            let bytes_in = |state| daemon.bytes_in(subject.pid(), state);
-            assert!(eventually(|| bytes_in("file") + bytes_in("shared-memory") >= Bytes::mib(60)));
+            let explain = || daemon.ctl(&format!("explain --json --pid {}", subject.pid())).stdout;
+            let resident =
+                || serde_json::from_slice::<Value>(&explain()).ok()?["resident_bytes"].as_u64();
+            assert!(eventually(|| resident() >= Some(Bytes::mib(60).0)));
         }
         daemon.wait_for_scans(subjects.iter().map(Subject::pid));
         drop(subjects);
         assert!(daemon.exit_status().success());
         let log = daemon.log();
         // The program's own text is file pages too.
-        let shared = mib_in(&log, "file") + mib_in(&log, "shared-memory");
+        let shared: f64 = State::VARIANTS.iter().map(|state| mib_in(&log, state.name())).sum();
         assert!((60.0..80.0).contains(&shared), "{log}");
     }
 }

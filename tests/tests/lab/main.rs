@@ -8,5 +8,6 @@ mod host;
 mod memory;
 mod peers;
 mod service;
+mod shared;
 mod task_limit;
 mod twins;

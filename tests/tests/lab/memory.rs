@@ -130,7 +130,7 @@ fn case_12_merged_swapped_hugetlb_and_ballooned_memory_is_skipped() {
 
 #[test]
 #[ignore = "needs the VM lab: ./dev test --kernel"]
-fn case_13_a_shared_segment_is_counted_once_and_its_switch_is_named() {
+fn case_13_a_segment_of_a_hundred_idle_processes_is_counted_once_and_left_alone() {
     let unit = Cgroup::new("system.slice/database.service");
     let segment = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
     fs::write(&segment, vec![1; 8 << 20]).unwrap();
@@ -149,14 +149,14 @@ fn case_13_a_shared_segment_is_counted_once_and_its_switch_is_named() {
         .collect();
     let daemon = Launch::on(backends.iter().map(Subject::pid)).start();
     assert!(eventually(|| daemon.status()["managed_processes"] == 100));
-    assert!(eventually(
-        || daemon.json("explain --unit database")["bytes_by_state"]["measuring"].is_null()
-    ));
+    assert!(eventually(|| {
+        let states = &daemon.json("explain --unit database")["bytes_by_state"];
+        states["measuring"].is_null() && states["shared-memory"].is_null()
+    }));
     let explanation = daemon.json("explain --unit database");
-    let counted = Bytes(explanation["bytes_by_state"]["shared-memory"].as_u64().unwrap());
-    // Linux 6.1 updates the counts of a process only every 64 faults.
-    assert!((Bytes::mib(3)..=Bytes::mib(9)).contains(&counted), "{counted}");
-    assert!(explanation["meanings"]["shared-memory"].as_str().unwrap().contains("shmem_enabled"));
+    let rows = explanation["processes"].as_array().unwrap();
+    let sum = |key: &str| Bytes(rows.iter().map(|row| row[key].as_u64().unwrap()).sum());
+    assert_eq!(sum("shared_bytes"), Bytes::mib(8), "{explanation}");
     assert_eq!(Meminfo::current().unwrap().shmem_hugepages, Some(0));
 }
 

@@ -93,6 +93,17 @@ pub fn host_on_base_pages() -> Option<Setting> {
 
 /// Sizes above 2 GiB are aligned for 1 GiB pages, as the manual says.
 pub fn run(ram: Bytes, guest: impl FnOnce(&mut Peer), host: impl FnOnce(&mut Machine)) {
+    let backend = if ram > LOW_RAM { "file,mem-path=/dev/zero,align=1G" } else { "ram" };
+    run_on(backend, ram, guest, host);
+}
+
+/// `backend` is what follows `memory-backend-` for QEMU.
+pub fn run_on(
+    backend: &str,
+    ram: Bytes,
+    guest: impl FnOnce(&mut Peer),
+    host: impl FnOnce(&mut Machine),
+) {
     lab::require();
     if env::var_os(IN_GUEST).is_some() {
         let port = File::options().read(true).write(true).open(port("peer")).unwrap();
@@ -101,18 +112,17 @@ pub fn run(ram: Bytes, guest: impl FnOnce(&mut Peer), host: impl FnOnce(&mut Mac
         guest(&mut host);
         return host.meet();
     }
-    let mut machine = Machine::boot(ram);
+    let mut machine = Machine::boot(backend, ram);
     host(&mut machine);
     machine.guest.meet();
     assert!(machine.runner.0.wait().unwrap().success(), "the guest's test or its kernel failed");
 }
 
 impl Machine {
-    fn boot(ram: Bytes) -> Self {
+    fn boot(backend: &str, ram: Bytes) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (path, size) = (folder.path().display(), ram.0 >> 20);
         let listener = UnixListener::bind(folder.path().join("peer")).unwrap();
-        let backend = if ram > LOW_RAM { "file,mem-path=/dev/zero,align=1G" } else { "ram" };
         let qemu = format!(
             "-name debug-threads=on -pidfile {path}/pid \
              -monitor unix:{path}/monitor,server=on,wait=off \

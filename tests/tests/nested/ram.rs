@@ -19,6 +19,16 @@ fn on_blocks(regions: u64) -> (Subject, Vec<u64>) {
 #[test]
 #[ignore = "needs the VM lab: ./dev test --kernel --full"]
 fn hot_ram_is_promoted_and_cold_ram_and_a_balloon_are_left() {
+    promotes_only_hot_full_ram("ram", "ballooned");
+}
+
+#[test]
+#[ignore = "needs the VM lab: ./dev test --kernel --full"]
+fn case_36_so_is_ram_on_a_memfd() {
+    promotes_only_hot_full_ram("memfd", "sparse");
+}
+
+fn promotes_only_hot_full_ram(backend: &str, state_of_balloon: &str) {
     let guest = |host: &mut Peer| {
         let (mut subject, blocks) = on_blocks(24);
         // The balloon takes the smallest free pieces first, and the advice splits what is left.
@@ -30,7 +40,7 @@ fn hot_ram_is_promoted_and_cold_ram_and_a_balloon_are_left() {
         subject.order(Order::VerifyData);
     };
     let _base_pages = machine::host_on_base_pages();
-    machine::run(machine::SMALL, guest, |machine| {
+    machine::run_on(backend, machine::SMALL, guest, |machine| {
         let blocks: Vec<u64> = machine.guest.hear();
         let (ballooned, hot, cold) = (&blocks[..8], &blocks[8..16], &blocks[16..]);
         let has_hole =
@@ -46,7 +56,7 @@ fn hot_ram_is_promoted_and_cold_ram_and_a_balloon_are_left() {
         daemon.wait_for_scans([machine.pid]);
         assert!(ballooned.iter().all(has_hole));
         assert_eq!(machine.count_huge(cold), 0);
-        assert!(explanation().contains("ballooned"), "{}", explanation());
+        assert!(explanation().contains(state_of_balloon), "{}", explanation());
         println!("{} hot blocks kept their balloon", ballooned.len());
         machine.guest.meet();
     });

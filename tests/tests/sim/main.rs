@@ -14,6 +14,7 @@ mod guards;
 mod guests;
 mod held;
 mod jobs;
+mod objects;
 mod policies;
 mod properties;
 mod replay;

@@ -54,6 +54,20 @@ fn count(tallies: &mut Tallies, decision: Decision) {
     }
 }
 
+/// Counts the decisions about each object for the process that mapped it first.
+fn fold_objects(tallies: &mut Tallies, known: &BTreeMap<ProcessId, ProcessInfo>) {
+    for object in known.keys().filter(|id| id.is_object()) {
+        let mapper = known.range(object..).map(|(&id, _)| id).find(|id| !id.is_object());
+        if let Some(mapper) = mapper.filter(|id| id.generation == object.generation)
+            && let Some(Tally { done, refused }) = tallies.remove(object)
+        {
+            let sum = tallies.entry(mapper).or_default();
+            sum.refused += refused;
+            done.into_iter().for_each(|(key, count)| *sum.done.entry(key).or_default() += count);
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Comparison {
     pub header: Header,
@@ -83,6 +97,8 @@ pub fn replay(file: &[u8], config: Option<&Config>) -> Result<Comparison, Error>
         let (tallies, guesses) = model::replay(file, config)?;
         (tallies, Some(guesses))
     };
+    fold_objects(&mut recorded, &info);
+    fold_objects(&mut replayed, &info);
     let processes = info.into_iter().filter_map(|(id, info)| {
         let tallies = [recorded.remove(&id), replayed.remove(&id)];
         tallies

@@ -199,6 +199,7 @@ impl Model<'_> {
                 regions.into_iter().map(|r| result(r, self.demote(r, now, guesses))).collect(),
             ),
             Request::FindPartial(_) => Reply::Partial(Vec::new()),
+            Request::Remap(_) => Reply::Remapped(0),
             Request::StopCounting => Reply::CountingStopped,
             Request::Locate { .. } => Reply::Located(None),
             _ => Reply::Failed(Failure::Other("a replay has no patched kernel".into())),
@@ -274,6 +275,7 @@ impl Simulation<'_> {
                 usage: Usage::Unlimited,
                 stalled: None,
                 is_swapping: false,
+                is_reclaiming: false,
             }));
         }
     }

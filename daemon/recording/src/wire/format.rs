@@ -100,6 +100,7 @@ wire_types! {
     }
     struct MemoryReading {
         domain: DomainId, usage: Usage, stalled: Option<Share>, #[serde(default)] is_swapping: bool,
+        #[serde(default)] is_reclaiming: bool,
     }
 }
 
@@ -135,13 +136,17 @@ wire_types! {
         "Replicate" Replicate(request: ReplicaRequest),
         "LocateVcpus" LocateVcpus,
         "Rehome" MigrateToNode(moves: Vec<(Region, Node)>),
+        "Remap" Remap(regions: Vec<Region>),
     }
     struct ThpOverride {
         excludes_khugepaged: bool, fault: Option<FaultSize>, #[serde(default)] pools_tables: bool,
         #[serde(default)] fault_limit: Option<u32>,
     }
     enum FaultSize { "Base" Base, "Huge" Huge, "Gigantic" Gigantic }
-    struct PromotionRequest { region: Region, max_holes: u16, may_reclaim: bool, site: Destination }
+    struct PromotionRequest {
+        region: Region, max_holes: u16, may_reclaim: bool, site: Destination,
+        #[serde(default)] may_move_charge: bool,
+    }
     enum Destination {
         "Anywhere" Anywhere,
         "Held" Held(block: Block),
@@ -173,6 +178,7 @@ wire_types! {
         "Partial" Partial(pages: Vec<PartialPages>),
         "PartialSplit" PartialSplit(results: Vec<ActionResult>),
         "CountingStopped" CountingStopped,
+        "Remapped" Remapped(tables: u32),
     }
     struct PartialPages { region: Region, stranded: u16, shared: bool }
     struct ActionResult { region: Region, outcome: Result<u16, Refusal>, took: Duration }
@@ -184,6 +190,7 @@ wire_types! {
         "ThpDisabled" ThpDisabled, "NoHugePageFree" NoHugePageFree, "CgroupFull" CgroupFull,
         "Scattered" Scattered, "NotHeld" NotHeld, "Unmovable" Unmovable, "WrongNode" WrongNode,
         "Cancelled" Cancelled, "Unexplained" Unexplained, "LazyFree" LazyFree, "NodeFull" NodeFull,
+        "NotCached" NotCached, "Dirty" Dirty, "OtherMapper" OtherMapper, "OtherCgroup" OtherCgroup,
     }
     enum Failure { "Gone" Gone, "Denied" Denied, "Other" Other(text: String) }
 }
@@ -193,17 +200,20 @@ wire_types! {
     enum Access { "Touched" Touched(pages: u16), "NotRead" NotRead, "Unknowable" Unknowable }
     enum VmaExclusion {
         "NoHugePage" NoHugePage, "Stack" Stack, "Userfaultfd" Userfaultfd, "ReadOnly" ReadOnly,
-        "NotAdvised" NotAdvised,
+        "NotAdvised" NotAdvised, "Misaligned" Misaligned, "WritableFile" WritableFile,
     }
+    enum ObjectKind { "SharedMemory" SharedMemory, "File" File }
     struct RegionSample {
         region: Region, huge: bool, resident: u16, shared: u16, merged: bool, swapped: u16,
         locked: bool, access: Access, edges: u16, exclusion: Option<VmaExclusion>,
         node: Option<Node>, heads_gigabyte: bool, gigantic: bool, #[serde(default)] lazy_free: u16,
+        #[serde(default)] is_pte_mapped: bool,
     }
     struct Footprint {
         anonymous: Bytes, file: Bytes, shared_memory: Bytes, hugetlb: Bytes, cpu_time: Duration,
         thp_disabled: bool, real_time: bool, running_on: NodeSet, memory_allowed: NodeSet,
         #[serde(default)] vcpus: u16, #[serde(default)] is_unadvisable: bool,
+        #[serde(default)] page_tables: Bytes, #[serde(default)] object: Option<ObjectKind>,
     }
     struct ScanResult {
         span: Span, regions: Vec<RegionSample>, footprint: Footprint,

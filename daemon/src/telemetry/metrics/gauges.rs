@@ -13,7 +13,7 @@ use super::counters::{ActionCounts, Metrics};
 use super::declare::metric_set;
 use crate::context::Context;
 use crate::health::{Health, HealthCondition};
-use crate::telemetry::accounting::{account, add_up, local_tables};
+use crate::telemetry::accounting::{Account, Ledger, add_up, local_tables};
 
 /// The largest units and pods have series of their own. The rest share one, with an empty name.
 const MAX_UNITS: usize = 50;
@@ -43,6 +43,9 @@ metric_set!(Gauges {
         "Memory released from huge pages that are not split yet. It is held, and not part of RSS.";
     added_rss_now: GaugeVec = "added_rss_now_bytes" ["rule"],
         "Holes that promotions have filled and that are still resident.";
+    page_table_bytes: GaugeVec = "page_table_bytes" ["rule"], "Memory in page tables.";
+    saved_page_table_bytes: GaugeVec = "saved_page_table_bytes" ["rule"],
+        "Page tables that huge mappings of shared memory and files make unnecessary. An estimate.";
     fault_size_processes: GaugeVec = "fault_size_processes" ["rule", "size"],
         "Processes whose faults have been given a page size.";
     runs: GaugeVec = "runs" ["rule"], "Physically contiguous runs of anonymous memory.";
@@ -63,6 +66,9 @@ metric_set!(Gauges {
     unit_huge: GaugeVec = "unit_huge_bytes" ["unit"], "Their memory on huge pages.";
     unit_hot_base: GaugeVec = "unit_hot_base_bytes" ["unit"],
         "Their memory that is hot and fit for promotion, and on base pages. An estimate.";
+    unit_page_tables: GaugeVec = "unit_page_table_bytes" ["unit"], "Their memory in page tables.";
+    unit_saved_page_tables: GaugeVec = "unit_saved_page_table_bytes" ["unit"],
+        "The page tables that huge mappings save them. An estimate.";
     actions: IntCounterVec = "actions_total" ["rule", "action", "reason", "outcome"],
         "Actions on one region, gigabyte or batch each.";
 });
@@ -76,6 +82,7 @@ struct Row<'a> {
     rule: &'a str,
     unit: Option<String>,
     process: ProcessReport,
+    saved_page_tables: Bytes,
 }
 
 /// The counters and the gauges, in the Prometheus text format.
@@ -86,11 +93,11 @@ pub fn render(
     health: &Health,
     table_pool_blocks: u64,
 ) -> String {
-    let (gauges, report) = (Gauges::register(), cx.engine.report());
-    let rows = cx.processes.iter().map(|(id, entry)| Row {
-        rule: entry.rule_name(&cx.config).unwrap_or(""),
-        unit: entry.info().workload(),
-        process: account(&report, id, entry),
+    let (gauges, ledger) = (Gauges::register(), Ledger::of(cx));
+    let rows = cx.processes.iter().map(|(id, entry)| {
+        let Account { process, saved_page_tables, .. } = ledger.account(id, entry);
+        let rule = entry.rule_name(&cx.config).unwrap_or("");
+        Row { rule, unit: entry.info().workload(), process, saved_page_tables }
     });
     let rows: Vec<_> = rows.collect();
     describe_daemon(&gauges, cx, health, table_pool_blocks);
@@ -135,7 +142,7 @@ fn describe_daemon(gauges: &Gauges, cx: &Context, health: &Health, table_pool_bl
 
 /// A budget or a rate that is unlimited has no series.
 fn describe_budgets(gauges: &Gauges, cx: &Context) {
-    let report = cx.engine.report();
+    let ledger = Ledger::of(cx);
     let settings = &cx.config.settings;
     let add_limit = |gauge: &GaugeVec, labels: &[&str], limit: Option<Bytes>| {
         if let Some(limit) = limit
@@ -159,7 +166,7 @@ fn describe_budgets(gauges: &Gauges, cx: &Context) {
         }
         if entry.mode() == Mode::Manage {
             for rule in rule.into_iter().chain([""]) {
-                add(&gauges.budget_used, &[rule], report.huge_bytes(id).0);
+                add(&gauges.budget_used, &[rule], ledger.huge_bytes(id).0);
             }
         }
     }
@@ -172,7 +179,9 @@ fn describe_budgets(gauges: &Gauges, cx: &Context) {
 
 fn describe_rules(gauges: &Gauges, rows: &[Row<'_>]) {
     let mut totals = BTreeMap::<&str, BTreeMap<State, Bytes>>::new();
-    for &Row { rule, ref process, .. } in rows {
+    for &Row { rule, ref process, saved_page_tables, .. } in rows {
+        add(&gauges.page_table_bytes, &[rule], process.page_tables.0);
+        add(&gauges.saved_page_table_bytes, &[rule], saved_page_tables.0);
         add_up(totals.entry(rule).or_default(), process);
         add(&gauges.added_rss_now, &[rule], process.added.0);
         add(&gauges.stranded, &[rule], process.stranded.0);
@@ -221,24 +230,24 @@ fn describe_guests(gauges: &Gauges, rows: &[Row<'_>]) {
 }
 
 fn describe_units(gauges: &Gauges, rows: &[Row<'_>]) {
-    let mut units = BTreeMap::<&str, (BTreeMap<State, Bytes>, Bytes)>::new();
-    for Row { unit, process, .. } in rows {
-        let (states, hot) = units.entry(unit.as_deref().unwrap_or("")).or_default();
-        add_up(states, process);
-        *hot += process.estimate.hot;
+    let mut units = BTreeMap::<&str, (BTreeMap<State, Bytes>, Vec<&Row<'_>>)>::new();
+    for row in rows {
+        let (states, members) = units.entry(row.unit.as_deref().unwrap_or("")).or_default();
+        add_up(states, &row.process);
+        members.push(row);
     }
-    let mut units: Vec<_> = (units.into_iter())
-        .map(|(unit, (states, hot))| {
-            let huge = states.get(&State::Huge).copied().unwrap_or_default();
-            (unit, [states.values().copied().sum(), huge, hot])
-        })
-        .collect();
-    units.sort_by_key(|(_, [resident, ..])| Reverse(*resident));
-    for (rank, (unit, [resident, huge, hot])) in units.into_iter().enumerate() {
+    let resident = |states: &BTreeMap<State, Bytes>| states.values().copied().sum::<Bytes>();
+    let mut units = Vec::from_iter(units);
+    units.sort_by_cached_key(|(_, (states, _))| Reverse(resident(states)));
+    for (rank, (unit, (states, members))) in units.into_iter().enumerate() {
         let unit = Text::from(if rank < MAX_UNITS { unit } else { "" }).to_string();
-        add(&gauges.unit_resident, &[&unit], resident.0);
-        add(&gauges.unit_huge, &[&unit], huge.0);
-        add(&gauges.unit_hot_base, &[&unit], hot.0);
+        add(&gauges.unit_resident, &[&unit], resident(&states).0);
+        add(&gauges.unit_huge, &[&unit], states.get(&State::Huge).map_or(0, |huge| huge.0));
+        for Row { process, saved_page_tables, .. } in members {
+            add(&gauges.unit_hot_base, &[&unit], process.estimate.hot.0);
+            add(&gauges.unit_page_tables, &[&unit], process.page_tables.0);
+            add(&gauges.unit_saved_page_tables, &[&unit], saved_page_tables.0);
+        }
     }
 }
 
@@ -249,6 +258,7 @@ mod tests {
     #[test]
     fn many_units_make_few_series_with_the_same_sum() {
         let row = |number: u64| Row {
+            saved_page_tables: Bytes::ZERO,
             rule: "",
             unit: Some(format!("unit-{number}")),
             process: ProcessReport {

@@ -5,10 +5,12 @@ mod snapshot;
 
 use std::time::Duration;
 
-use hugepaged_policy::{Engine, Time};
+use hugepaged_policy::{Engine, Mode};
 use hugepaged_types::{Bytes, Named, ProcessId, Reply};
 
+use super::accounting::Ledger;
 use super::metrics::Metrics;
+use crate::context::Context;
 use crate::launch::stderr::SummarySink;
 pub use sharing::Sharing;
 use snapshot::Snapshot;
@@ -34,9 +36,12 @@ impl Summary {
     }
 
     /// Call this periodically, and before the engine forgets a process.
-    pub fn update(&mut self, engine: &Engine, managed: impl Iterator<Item = ProcessId>, now: Time) {
+    pub fn update(&mut self, cx: &Context) {
         if std::mem::take(&mut self.is_stale) {
-            self.snapshot.consider(self.sharing.total(&engine.report(), managed), now);
+            let ledger = Ledger::of(cx);
+            let managed = cx.processes.in_mode(Mode::Manage);
+            let scanned = managed.filter_map(|(id, _)| Some((id, ledger.scanned(id)?.process)));
+            self.snapshot.consider(self.sharing.total(scanned), cx.now());
         }
     }
 

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_policy::{Engine, Report, State};
+use hugepaged_policy::{Engine, ProcessReport, State};
 use hugepaged_types::{Bytes, ProcessId, Region, ScanResult};
 
 /// The start of the main stack, which identifies a program image: a fork keeps it, and `exec`
@@ -71,17 +71,16 @@ impl Sharing {
         }
     }
 
-    /// Scans do not tell who shares the pages outside anonymous regions. Those count as the most
+    /// Scans do not tell who shares the pages outside regions. Those count as the most
     /// that one process has: of all, or for small anonymous mappings, of each process and its forks.
     pub(super) fn total(
         &self,
-        report: &Report<'_>,
-        processes: impl Iterator<Item = ProcessId>,
+        processes: impl Iterator<Item = (ProcessId, ProcessReport)>,
     ) -> BTreeMap<State, Bytes> {
         let mut total = BTreeMap::<State, Bytes>::new();
         let mut small_mappings = BTreeMap::<Image, Bytes>::new();
-        for id in processes {
-            let Some((process, sharer)) = report.process(id).zip(self.0.get(&id)) else { continue };
+        for (id, process) in processes {
+            let Some(sharer) = self.0.get(&id) else { continue };
             for (state, bytes) in process.bytes_by_state {
                 let sum = total.entry(state).or_default();
                 match state {

@@ -272,6 +272,10 @@ impl RegionRecord {
             Err(Refusal::Swapped) => self.back_off(now, State::Swapped),
             Err(Refusal::LazyFree) => self.back_off(now, State::LazyFree),
             Err(Refusal::NodeFull) => self.back_off(now, State::NodeFull),
+            Err(Refusal::NotCached) => self.back_off(now, State::NotCached),
+            Err(Refusal::Dirty) => self.back_off(now, State::Dirty),
+            Err(Refusal::OtherMapper) => self.back_off(now, State::OtherMapper),
+            Err(Refusal::OtherCgroup) => self.back_off(now, State::OtherCgroup),
             Err(Refusal::Pinned) => self.back_off(now, State::Pinned),
             Err(Refusal::Excluded(exclusion)) => self.back_off(now, exclusion.into()),
             Err(

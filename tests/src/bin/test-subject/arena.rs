@@ -30,7 +30,7 @@ fn expected(address: u64) -> u64 {
     address.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1
 }
 
-fn read(address: u64) -> u64 {
+pub fn read(address: u64) -> u64 {
     // SAFETY: callers pass aligned addresses in mapped parts of the arena, which no reference covers.
     unsafe { pointer(address).cast::<u64>().read_volatile() }
 }
@@ -44,7 +44,7 @@ fn store(address: u64, word: u64) {
     unsafe { pointer(address).cast::<u64>().write_volatile(word) };
 }
 
-fn madvise(start: u64, length: usize, advice: i32) {
+pub fn madvise(start: u64, length: usize, advice: i32) {
     // SAFETY: the range is in the arena, which no reference covers.
     let result = unsafe { libc::madvise(pointer(start), length, advice) };
     assert_eq!(result, 0, "madvise {advice}: {}", std::io::Error::last_os_error());
@@ -127,6 +127,13 @@ impl Arena {
             let filled = self.filled.entry(region).or_default();
             (address(region, *filled)..address(region, pages)).step_by(8).for_each(write);
             *filled = pages.max(*filled);
+        }
+    }
+
+    pub fn adopt(&mut self, regions: Range<u64>, pages: u64) {
+        for region in regions {
+            (0..pages).for_each(|page| _ = read(address(region, page)));
+            self.filled.insert(region, pages);
         }
     }
 

@@ -4,6 +4,7 @@
 
 mod arena;
 mod guest;
+mod objects;
 mod tricks;
 
 use std::io;
@@ -13,7 +14,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 use std::{env, thread};
 
-use hugepaged_tests::order::Order;
+use hugepaged_tests::order::{ARENA_START, Order};
 use nix::sys::prctl;
 
 use crate::arena::Arena;
@@ -65,6 +66,21 @@ fn main() {
             Order::RemapUnaligned { regions, to } => arena.remap(regions, to, 100),
             Order::UnmapTails { regions, keep } => arena.unmap_tails(regions, keep),
             Order::Share(regions) => arena::share(regions),
+            Order::Attach { regions } => {
+                _ = objects::attach(ARENA_START, arena::length(&(0..regions)))
+            }
+            Order::MapObject { path, regions, first_page, how } => {
+                objects::map(&path, regions, first_page, how)
+            }
+            Order::MapAnywhere { regions, is_sysv } => {
+                answer = objects::map_anywhere(regions, is_sysv)
+            }
+            Order::Adopt { regions, pages } => arena.adopt(regions, pages),
+            Order::Punch { regions, keep } => arena.purge(regions, keep, libc::MADV_REMOVE),
+            Order::DropHeads { regions, pages } => objects::drop_heads(regions, pages),
+            Order::MapByPtes(regions) => objects::map_by_ptes(regions),
+            Order::Seal(regions) => objects::seal(regions),
+            Order::TryCollapse(region) => answer = objects::try_collapse(region).into(),
             Order::DisableThpExceptAdvised => answer = tricks::disable_thp_except_advised().into(),
             Order::StackWithMarker(regions) => answer = tricks::run_on_marked_stack(regions).into(),
             Order::RegisterNotifier => _ = guest::create_machine(),
