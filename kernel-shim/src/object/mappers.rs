@@ -93,11 +93,16 @@ impl Coverage {
     }
 }
 
+/// The VMAs of an exiting process cannot be read, though its last thread may still hold the `mm`.
+fn has_ended(process: &Process) -> bool {
+    process.ensure_alive().is_err() || exit::is_exiting(process.pid())
+}
+
 /// An error about a process that has ended only means one mapper fewer.
 pub(super) fn unless_gone<T>(process: &Process, result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(crate::Error::Gone) => Ok(None),
-        Err(_) if process.ensure_alive().is_err() || exit::is_exiting(process.pid()) => Ok(None),
+        Err(_) if has_ended(process) => Ok(None),
         result => result.map(Some),
     }
 }
@@ -192,7 +197,7 @@ impl<'a> Mappers<'a> {
     }
 
     pub fn have_all_ended(&self) -> bool {
-        self.processes.values().all(|process| process.ensure_alive().is_err())
+        self.processes.values().all(|process| has_ended(process))
     }
 
     pub fn has(&self, pid: i32) -> bool {
