@@ -11,7 +11,7 @@ use super::call::Caller;
 use super::guests;
 use crate::context::Context;
 use crate::process_table::{Entry, Lineage};
-use crate::telemetry::accounting::{Account, Ledger, add_up};
+use crate::telemetry::accounting::{Account, Ledger, add_up, as_mapped};
 
 const MAX_REGION_RUNS: usize = 10_000;
 
@@ -170,11 +170,7 @@ fn mapped_regions(
         let regions = report.regions(object, from).take_while(|it| it.region < mapping.regions.end);
         regions.map(|it| RegionReport {
             region: mapping.to_virtual(it.region),
-            state: if it.state == State::Huge && !mapping.is_aligned() {
-                State::Misaligned
-            } else {
-                it.state
-            },
+            state: as_mapped(it.state, mapping.is_aligned()),
             ..it
         })
     })

@@ -19,6 +19,11 @@ pub fn add_up(total: &mut BTreeMap<State, Bytes>, process: &ProcessReport) {
     }
 }
 
+/// An object's state as one mapper has it: a huge page is no use to a misaligned mapping.
+pub fn as_mapped(state: State, is_aligned: bool) -> State {
+    if state == State::Huge && !is_aligned { State::Misaligned } else { state }
+}
+
 /// A process's memory, with the objects that are counted for it.
 #[derive(Default)]
 pub struct Account {
@@ -32,8 +37,7 @@ pub struct Account {
 impl Account {
     fn add_object(&mut self, object: &ProcessReport, is_aligned: bool) {
         for (&state, &bytes) in &object.bytes_by_state {
-            let state = if state == State::Huge && !is_aligned { State::Misaligned } else { state };
-            *self.process.bytes_by_state.entry(state).or_default() += bytes;
+            *self.process.bytes_by_state.entry(as_mapped(state, is_aligned)).or_default() += bytes;
         }
         if object.object == Some(ObjectKind::SharedMemory) {
             self.shared += object.resident();

@@ -53,7 +53,7 @@ impl ObjectContext<'_> {
         Ok(Some(Pages {
             is_dirty: self.kind == ObjectKind::File
                 && self.backend.flags.of_all(&entries).iter().any(is_dirty),
-            is_huge: self.maps_huge_page(ourselves, window.region()),
+            is_huge: entries[0].frame().is_some_and(|it| self.backend.flags.is_in_huge_page(it)),
             mapcounts,
             charge: match cgroups[0] {
                 first if cgroups.iter().any(|&other| other != first) => Charge::Mixed,
