@@ -127,6 +127,16 @@ fn serve(
     let recording = args.record.as_deref().map(create).transpose()?.zip(writer);
     let sink = launcher.map_or(SummarySink::Stderr, |it| SummarySink::for_child_of(it.parent));
 
+    // A command maps its segments before a scan can find it.
+    let is_paused = |file: &PauseFile| !file.load().is_ok_and(|saved| !saved.paused);
+    if let Some(launcher) = launcher
+        && !(backend.is_stock() || args.dry_run || pause_file.as_ref().is_some_and(is_paused))
+        && config.promotes_any_command()
+        && let Err(error) = backend.align_shared_memory(launcher.pid)
+    {
+        tracing::debug!("{error}; the command's shared memory may be misaligned");
+    }
+
     let daemon = Daemon::start(Parts {
         backend: Arc::new(backend),
         config,

@@ -40,6 +40,8 @@
 #define MMSHIM_CAP_LAZY_FREE	(1 << 13)
 /* MMSHIM_GOVERN_LIMIT_FAULTS. */
 #define MMSHIM_CAP_LIMIT_FAULTS	(1 << 14)
+/* MMSHIM_GOVERN_ALIGN_SHMEM. */
+#define MMSHIM_CAP_ALIGN_SHMEM	(1 << 15)
 
 struct mmshim_info {
 	__u32 size;
@@ -268,6 +270,11 @@ struct mmshim_frames {
  * settings, and grant none that would take the count past a limit.
  */
 #define MMSHIM_GOVERN_LIMIT_FAULTS	(1 << 5)
+/*
+ * Place new shmem mappings where PMDs can map them. Of all the flags, only this
+ * one passes through fork and exec, since programs map their segments at once.
+ */
+#define MMSHIM_GOVERN_ALIGN_SHMEM	(1 << 6)
 
 /* Holds for this address space, until the device's descriptor is closed. */
 struct mmshim_govern {

@@ -101,6 +101,11 @@ impl Backend {
         census::gigabytes(&self.shim)
     }
 
+    /// Has the patched kernel align the shared memory of a process, and of all that it starts.
+    pub fn align_shared_memory(&self, pid: i32) -> Result<()> {
+        overrides::align_shared_memory(&self.shim, &Target::open_pid(pid)?.process)
+    }
+
     /// Carries out a request on a process. Blocks for as long as the kernel does.
     pub fn execute(&self, target: &Target, request: &Request, cancel: &Cancel) -> Reply {
         target.process.begin_request();

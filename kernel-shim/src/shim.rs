@@ -15,7 +15,8 @@ const REQUIRED: u64 = abi::CAP_SCAN
     | abi::CAP_DEMOTE
     | abi::CAP_FRAMES
     | abi::CAP_LAZY_FREE
-    | abi::CAP_LIMIT_FAULTS;
+    | abi::CAP_LIMIT_FAULTS
+    | abi::CAP_ALIGN_SHMEM;
 
 /// The device, or its absence on a stock kernel.
 #[derive(Clone, Default)]

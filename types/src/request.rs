@@ -87,6 +87,7 @@ pub enum Request {
 /// Overrides the host's THP settings for one process. The default overrides nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ThpOverride {
+    /// The daemon promotes instead, and for that the kernel also aligns new shared mappings.
     pub excludes_khugepaged: bool,
     pub fault: Option<FaultSize>,
     /// New page tables come from the pool.

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use hugepaged_policy::{GroupSource, Mode, ProcessSettings, RuleBudget, Settings};
+use hugepaged_policy::{GroupSource, Mode, PolicyChoice, ProcessSettings, RuleBudget, Settings};
 use hugepaged_types::{Bytes, Options};
 use smart_default::SmartDefault;
 
@@ -67,6 +67,12 @@ impl Config {
             settings.max_added_rss = rule.max_added_rss.unwrap_or(settings.max_added_rss);
         }
         RuleMatch { rule: rule.map(|(index, _)| index), settings }
+    }
+
+    /// Whether a command and all its descendants are to be promoted, whatever programs they run.
+    pub fn promotes_any_command(&self) -> bool {
+        self.settings.promotion.policy != PolicyChoice::Off
+            && self.rules.iter().all(|rule| rule.mode.is_none_or(|mode| mode == Mode::Manage))
     }
 
     pub fn pools_tables(&self) -> bool {

@@ -1,14 +1,58 @@
 //! What the kernel does by itself to a managed process. Only the patched one can be told.
 
+use std::fs;
+use std::process::Command;
+
 use hugepaged_tests::harness::lab::Setting;
-use hugepaged_tests::harness::{Daemon, Subject, eventually};
+use hugepaged_tests::harness::{Daemon, Subject, eventually, program, smaps_rollup};
 use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
 
+fn has_device() -> bool {
+    fs::exists("/dev/mmshim").unwrap()
+}
+
 fn is_shim(daemon: &Daemon) -> bool {
-    let has_device = std::path::Path::new("/dev/mmshim").exists();
-    assert_eq!(daemon.status()["backend"], if has_device { "shim" } else { "stock" });
-    has_device
+    assert_eq!(daemon.status()["backend"], if has_device() { "shim" } else { "stock" });
+    has_device()
+}
+
+fn maps_aligned(subject: &mut Subject) -> bool {
+    [false, true, false, true].into_iter().all(|is_sysv| {
+        subject.order(Order::MapAnywhere { regions: 2, is_sysv }).is_multiple_of(Bytes::REGION.0)
+    })
+}
+
+#[test]
+#[ignore = "needs the VM lab: ./dev test --kernel"]
+fn case_37_the_patched_kernel_aligns_a_commands_shared_memory_unless_it_is_only_observed() {
+    let sequential = "promotion.policy = 'sequential'";
+    let observing = "[[rule]]\nname = 'it'\ncomm = 'test-subject'\nmode = 'observe'";
+    for (flag, config, is_managed) in
+        [("--quiet", sequential, true), ("--dry-run", "", false), ("--quiet", observing, false)]
+    {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("config"), config).unwrap();
+        let mut command = Command::new(program("hugepaged"));
+        command.current_dir(&folder).args([flag, "--socket=socket", "--config=config", "--"]);
+        command.arg(program("test-subject"));
+        let mut subject = Subject::start(command);
+        assert_eq!(maps_aligned(&mut subject), is_managed && has_device(), "{flag} {config}");
+        if is_managed && has_device() {
+            assert!(eventually(|| smaps_rollup(subject.pid(), "ShmemPmdMapped") == Bytes::mib(16)));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the VM lab: ./dev test --kernel"]
+fn case_37_the_patched_kernel_aligns_a_running_process_until_a_pause() {
+    let mut subject = Subject::hot(4);
+    let daemon = Daemon::managing(&subject, "");
+    daemon.wait_for_huge(&subject, 4);
+    assert_eq!(maps_aligned(&mut subject), is_shim(&daemon));
+    daemon.text("pause");
+    assert!(eventually(|| !maps_aligned(&mut subject)));
 }
 
 #[test]

@@ -29,6 +29,7 @@ fn info_describes_version_one() {
     let all = all | abi::CAP_GOVERN | abi::CAP_RESERVE | abi::CAP_GIGANTIC | abi::CAP_MOVE;
     let all = all | abi::CAP_TABLES | abi::CAP_TABLE_POOL | abi::CAP_GUESTS | abi::CAP_SCRUB;
     let all = all | abi::CAP_REPLICATE | abi::CAP_LAZY_FREE | abi::CAP_LIMIT_FAULTS;
+    let all = all | abi::CAP_ALIGN_SHMEM;
     assert_eq!((info.abi_version, info.max_items, info.capabilities), (1, MAX_ITEMS, all));
 }
 
@@ -164,6 +165,7 @@ fn unknown_flags_and_reserved_fields_are_refused() {
                 abi::GOVERN_NO_KHUGEPAGED
                     | abi::GOVERN_POOL_TABLES
                     | abi::GOVERN_LIMIT_FAULTS
+                    | abi::GOVERN_ALIGN_SHMEM
                     | fault_flags
             }
             _ => 0,

@@ -3,6 +3,7 @@
 //! They change guest-wide settings, so they run one at a time, in a guest with swap:
 //! `tests/vm/run --kernel shim --mem 2G --swap 256M -- BINARY --ignored --test-threads 1`.
 
+mod alignment;
 mod arguments;
 mod callers;
 mod claim;

@@ -143,7 +143,7 @@ static int mmshim_info(struct mmshim_info *arg)
 			    MMSHIM_CAP_DEMOTE | MMSHIM_CAP_FRAMES |
 			    MMSHIM_CAP_GOVERN | MMSHIM_CAP_RESERVE | MMSHIM_CAP_MOVE |
 			    MMSHIM_CAP_GUESTS | MMSHIM_CAP_LAZY_FREE |
-			    MMSHIM_CAP_LIMIT_FAULTS;
+			    MMSHIM_CAP_LIMIT_FAULTS | MMSHIM_CAP_ALIGN_SHMEM;
 	if (mmshim_leaf_supported())
 		arg->capabilities |= MMSHIM_CAP_GIGANTIC;
 	if (mmshim_tables_supported())
@@ -303,6 +303,7 @@ static long mmshim_ioctl(struct file *file, unsigned int cmd,
 static int mmshim_open(struct inode *inode, struct file *file)
 {
 	struct mmshim_client *client;
+	int err;
 
 	if (!capable(CAP_SYS_ADMIN))
 		return -EPERM;
@@ -317,8 +318,14 @@ static int mmshim_open(struct inode *inode, struct file *file)
 		return -ENOMEM;
 	}
 
+	err = mmshim_govern_open(client);
+	if (err) {
+		mmshim_pool_put(client->pool);
+		kfree(client);
+		return err;
+	}
+
 	mutex_init(&client->lock);
-	INIT_LIST_HEAD(&client->governed);
 	file->private_data = client;
 	return nonseekable_open(inode, file);
 }

@@ -6,11 +6,15 @@
  * The settings are bits of mm->flags, which the hooks in hooks.h read. They
  * belong to the client that set MMF_SHIM_GOVERNED, which lists the mm so that
  * it can clear them again.
+ *
+ * Alignment is inherited by address spaces that no client lists. It is kept as
+ * the client's id, and so lapses in all of them when the file is closed.
  */
 #include <linux/hashtable.h>
 #include <linux/sched/coredump.h>
 #include <linux/sched/mm.h>
 #include <linux/slab.h>
+#include <linux/xarray.h>
 
 #include "hooks.h"
 #include "leaf.h"
@@ -19,7 +23,8 @@
 #define GOVERN_FAULT	(MMSHIM_GOVERN_FAULT_HUGE | MMSHIM_GOVERN_FAULT_BASE | \
 			 MMSHIM_GOVERN_FAULT_GIGANTIC)
 #define GOVERN_FLAGS	(MMSHIM_GOVERN_NO_KHUGEPAGED | MMSHIM_GOVERN_POOL_TABLES | \
-			 MMSHIM_GOVERN_LIMIT_FAULTS | GOVERN_FAULT)
+			 MMSHIM_GOVERN_LIMIT_FAULTS | MMSHIM_GOVERN_ALIGN_SHMEM | \
+			 GOVERN_FAULT)
 
 /* Neither fork nor exec may pass the bits on: nobody would clear them. */
 static_assert(!(MMF_INIT_MASK & GENMASK(MMF_SHIM_FAULT_BASE, MMF_SHIM_POOL_TABLES)));
@@ -38,6 +43,15 @@ struct governed {
 /* Hashed by mm, so that a fault can find its reserve and its limit. */
 static DEFINE_HASHTABLE(all_governed, 8);
 static DEFINE_SPINLOCK(all_governed_lock);
+
+/* Ids are cyclic, so that one left in an mm does not name a later client. */
+static DEFINE_XARRAY_ALLOC1(open_clients);
+static u32 next_client_id;
+
+bool mmshim_client_is_open(u32 id)
+{
+	return xa_load(&open_clients, id);
+}
 
 static struct governed *find_governed(struct mm_struct *mm)
 {
@@ -194,16 +208,31 @@ int mmshim_govern(struct mmshim_client *client, struct mmshim_govern *arg)
 		err = add_governed(client, mm, arg);
 	else if (test_bit(MMF_SHIM_GOVERNED, &mm->flags))
 		err = -EBUSY;
+	if (!err)
+		WRITE_ONCE(mm->mmshim_aligner,
+			   arg->flags & MMSHIM_GOVERN_ALIGN_SHMEM ? client->id : 0);
 	mutex_unlock(&client->lock);
 
 	mmshim_put_mm(mm);
 	return err;
 }
 
+int mmshim_govern_open(struct mmshim_client *client)
+{
+	int err;
+
+	INIT_LIST_HEAD(&client->governed);
+	err = xa_alloc_cyclic(&open_clients, &client->id, client, xa_limit_32b,
+			      &next_client_id, GFP_KERNEL);
+	/* 1 only says that the ids have wrapped. */
+	return min(err, 0);
+}
+
 void mmshim_govern_release(struct mmshim_client *client)
 {
 	struct governed *entry, *next;
 
+	xa_erase(&open_clients, client->id);
 	list_for_each_entry_safe(entry, next, &client->governed, link) {
 		remove_governed(entry);
 		cond_resched();

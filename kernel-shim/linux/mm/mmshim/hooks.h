@@ -68,6 +68,16 @@ static inline bool mmshim_fault_over_limit(struct vm_area_struct *vma)
 	       !mmshim_grant_blocks(vma->vm_mm, 1);
 }
 
+bool mmshim_client_is_open(u32 id);
+
+/* Should this task's new shmem mapping be PMD-aligned, whatever sysfs says? */
+static inline bool mmshim_align_shmem(unsigned long len)
+{
+	u32 id = READ_ONCE(current->mm->mmshim_aligner);
+
+	return id && len >= PMD_SIZE && mmshim_client_is_open(id);
+}
+
 unsigned long mmshim_shrink_reserve(pg_data_t *pgdat, int highest);
 bool __mmshim_fault_from_reserve(struct vm_fault *vmf);
 
@@ -189,6 +199,7 @@ static inline int huge_fault_node(struct vm_area_struct *vma, unsigned long addr
 #define mmshim_fault_base(vma)		false
 #define mmshim_fault_huge(vma)		false
 #define mmshim_fault_over_limit(vma)	false
+#define mmshim_align_shmem(len)		false
 #define mmshim_fault_from_reserve(vmf)	false
 #define mmshim_pooled_table(mm, level)	NULL
 #define mmshim_pooled_directory(mm, level)	NULL

@@ -20,6 +20,7 @@ struct mmshim_client {
 	struct mutex lock;		/* protects @governed */
 	struct list_head governed;
 	struct mmshim_pool *pool;
+	u32 id;				/* never 0 */
 };
 
 /* An array in user space, whose items may be larger than ours. */
@@ -191,6 +192,7 @@ unsigned long mmshim_nr_gigabytes(void);
 bool mmshim_frame_unmovable(struct page *page);
 void mmshim_count_block(struct mmshim_census *census, unsigned long frame);
 
+int mmshim_govern_open(struct mmshim_client *client);
 int mmshim_govern(struct mmshim_client *client, struct mmshim_govern *arg);
 void mmshim_govern_release(struct mmshim_client *client);
 struct mmshim_pool *mmshim_governing_pool(struct mm_struct *mm);

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io::{PipeReader, PipeWriter, pipe};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
@@ -66,6 +67,30 @@ pub fn pin(area: &Area, page: usize) -> (PipeReader, PipeWriter) {
     // SAFETY: the kernel only reads `iovec`, which outlives the call, and the page that it names.
     Errno::result(unsafe { libc::vmsplice(writer.as_raw_fd(), &raw const iovec, 1, 0) }).unwrap();
     (reader, writer)
+}
+
+/// Maps `pages` of a file, or of shared anonymous memory, and returns the first page's number.
+pub fn map_shared(hint: usize, pages: usize, file: Option<(&File, usize)>) -> usize {
+    let (flags, fd, offset) = file.map_or((libc::MAP_ANONYMOUS, -1, 0), |(file, page)| {
+        (0, file.as_raw_fd(), (page * PAGE).try_into().unwrap())
+    });
+    let (hint, flags) = (std::ptr::without_provenance_mut(hint * PAGE), flags | libc::MAP_SHARED);
+    // SAFETY: without MAP_FIXED, the call replaces no mapping.
+    let mapped = unsafe { libc::mmap(hint, pages * PAGE, libc::PROT_READ, flags, fd, offset) };
+    assert_ne!(mapped, libc::MAP_FAILED);
+    mapped.addr() / PAGE
+}
+
+/// Attaches a new SysV segment, which ends with this process, and returns its first page's number.
+pub fn attach_segment(pages: usize) -> usize {
+    // SAFETY: the call takes no pointer.
+    let id = unsafe { libc::shmget(libc::IPC_PRIVATE, pages * PAGE, 0o600) };
+    // SAFETY: the kernel chooses an address that is free.
+    let attached = unsafe { libc::shmat(id, std::ptr::null(), 0) };
+    // SAFETY: IPC_RMID reads no buffer.
+    Errno::result(unsafe { libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) }).unwrap();
+    assert_ne!(attached, libc::MAP_FAILED);
+    attached.addr() / PAGE
 }
 
 /// For this thread's later faults; `None` lifts the binding.
