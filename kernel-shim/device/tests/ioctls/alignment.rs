@@ -1,13 +1,16 @@
 //! `GOVERN_ALIGN_SHMEM` places shared memory where PMDs can map it. Each test maps in a child, so
 //! that the mappings end with it.
 
+use std::env;
 use std::fs::File;
+use std::process::Command;
 
 use hugepaged_mmshim::Device;
 use hugepaged_mmshim::abi::{GOVERN_ALIGN_SHMEM, GOVERN_NO_KHUGEPAGED};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::support::REGION;
+use crate::support::guest::Setting;
 use crate::support::lab::Lab;
 use crate::support::process::{Child, Process};
 use crate::support::sys::{attach_segment, map_shared};
@@ -48,13 +51,13 @@ fn each_kind_of_shared_memory_is_aligned_by_its_offset() {
 
 #[test]
 #[ignore = "needs the patched kernel: ./dev test --kernel"]
-fn a_hint_is_kept_and_a_small_mapping_is_not_moved() {
-    let lab = Lab::enter();
+fn a_hint_is_kept_and_so_is_a_small_mappings_own_alignment() {
+    let (lab, _mthp) = (Lab::enter(), Setting::thp("hugepages-64kB/shmem_enabled", "advise"));
     Child::spawn(|_| {
         lab.device.govern(Process::current().pidfd(), GOVERN_ALIGN_SHMEM).unwrap();
         let hint = (1 << 30) + 3;
         assert_eq!(map_shared(hint, PAGES, None), hint);
-        assert!(!always_aligns(|| map_shared(0, 3, None)));
+        assert!((0..4).all(|_| map_shared(0, 17, None).is_multiple_of(16)));
     })
     .join();
 }
@@ -82,4 +85,21 @@ fn a_fork_inherits_it_until_the_file_is_closed() {
     let later = Device::open().unwrap();
     later.govern(lab.me.pidfd(), GOVERN_ALIGN_SHMEM).unwrap();
     child.finish();
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn exec_inherits_it() {
+    const AFTER_EXEC: &str = "HUGEPAGED_AFTER_EXEC";
+    if env::var_os(AFTER_EXEC).is_some() {
+        return println!("aligned: {}", anonymous_memory_is_aligned());
+    }
+    let lab = Lab::enter();
+    for (flags, expected) in [(0, "aligned: false"), (GOVERN_ALIGN_SHMEM, "aligned: true")] {
+        lab.device.govern(lab.me.pidfd(), flags).unwrap();
+        let mut this_test = Command::new(env::current_exe().unwrap());
+        this_test.args(["--ignored", "--nocapture", "alignment::exec_"]).env(AFTER_EXEC, "");
+        let output = String::from_utf8(this_test.output().unwrap().stdout).unwrap();
+        assert!(output.contains(expected), "{output}");
+    }
 }
