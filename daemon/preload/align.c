@@ -37,8 +37,10 @@ static void *aligned_hint(size_t length, off_t offset)
 void *mmap(void *address, size_t length, int protection, int flags, int fd, off_t offset)
 {
 	int is_placed = address || flags & (MAP_FIXED | MAP_FIXED_NOREPLACE | MAP_32BIT | MAP_HUGETLB);
+	/* QEMU reserves addresses first, and then maps its RAM over the start of them. */
+	int is_reservation = protection == PROT_NONE && flags & MAP_ANONYMOUS;
 
-	if (flags & MAP_SHARED && !is_placed)
+	if ((flags & MAP_SHARED || is_reservation) && !is_placed)
 		address = aligned_hint(length, flags & MAP_ANONYMOUS ? 0 : offset);
 	return (void *)syscall(SYS_mmap, address, length, (long)protection, (long)flags, (long)fd,
 			       offset);

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use hugepaged_tests::harness::lab::{self, Setting};
-use hugepaged_tests::harness::{Daemon, Launch, eventually, smaps_rollup};
+use hugepaged_tests::harness::{Daemon, Launch, eventually, program, smaps_rollup};
 use hugepaged_types::Bytes;
 use procfs::PhysicalPageFlags;
 use serde::Serialize;
@@ -86,6 +86,13 @@ impl Drop for Runner {
     }
 }
 
+/// QEMU has no option that aligns a memfd, so the manual has it load this.
+fn alignment_library() -> String {
+    let print = ["--quiet", "--preload", "--", "printenv", "LD_PRELOAD"];
+    let output = Command::new(program("hugepaged")).args(print).output().unwrap();
+    String::from_utf8(output.stdout).unwrap().trim().into()
+}
+
 /// QEMU asks for huge pages, so only this keeps its faults from getting them.
 pub fn host_on_base_pages() -> Option<Setting> {
     env::var_os(IN_GUEST).is_none().then(|| Setting::thp("never"))
@@ -143,6 +150,9 @@ impl Machine {
         ]);
         command.arg(env::current_exe().unwrap()).args(["--ignored", "--nocapture", "--exact"]);
         command.arg(thread::current().name().unwrap()).env(IN_GUEST, "1");
+        if backend == "memfd" {
+            command.env("LD_PRELOAD", alignment_library());
+        }
         let runner = Runner(command.spawn().unwrap());
 
         listener.set_nonblocking(true).unwrap();
