@@ -1,4 +1,4 @@
-//! The host's processes, for the service.
+//! Lists the host's processes, and chooses which processes a scan reads.
 
 use std::collections::HashMap;
 use std::fs;
@@ -8,6 +8,10 @@ use std::time::{Duration, Instant};
 pub const STARTUP_PERIOD: Duration = Duration::from_secs(10);
 /// While nothing is managed, a process that has finished starting is read only this often.
 const IDLE_REFRESH: Duration = Duration::from_secs(20);
+/// Reading one takes up to 60 µs, so a crowd costs 0.2% of a core.
+const REFRESH_PER_PROCESS: Duration = Duration::from_millis(30);
+/// So many are read at every scan.
+const FEW_PROCESSES: usize = 128;
 
 #[derive(Default)]
 pub struct Listing {
@@ -28,15 +32,24 @@ impl Listing {
         is_idle: bool,
         now: Instant,
     ) -> (Vec<i32>, Vec<i32>) {
-        let reads_all = !is_idle || self.all_read_at.is_none_or(|at| now - at >= IDLE_REFRESH);
+        self.first_seen =
+            pids.map(|pid| (pid, self.first_seen.get(&pid).copied().unwrap_or(now))).collect();
+        let refresh = match self.first_seen.len() {
+            _ if is_idle => IDLE_REFRESH,
+            ..=FEW_PROCESSES => Duration::ZERO,
+            count => REFRESH_PER_PROCESS.mul_f64(count as f64).min(IDLE_REFRESH),
+        };
+        let reads_all = self.all_read_at.is_none_or(|at| now - at >= refresh);
         if reads_all {
             self.all_read_at = Some(now);
         }
-        self.first_seen =
-            pids.map(|pid| (pid, self.first_seen.get(&pid).copied().unwrap_or(now))).collect();
         self.first_seen
             .keys()
             .partition(|pid| reads_all || now - self.first_seen[pid] < STARTUP_PERIOD)
+    }
+
+    pub fn read_all_next(&mut self) {
+        self.all_read_at = None;
     }
 
     /// Has a process read at every scan again, because it is expected to change soon.
@@ -66,5 +79,20 @@ mod tests {
         assert_eq!(read(&[1, 2, 3], true, 20), [1, 2, 3]);
         assert_eq!(read(&[1, 2, 3], true, 30), [0; 0]);
         assert_eq!(read(&[1, 2, 3], false, 32), [1, 2, 3]);
+    }
+
+    #[test]
+    fn a_crowd_is_read_seldom_and_a_newcomer_to_it_at_once() {
+        let (mut listing, start) = (Listing::default(), Instant::now());
+        let read = |listing: &mut Listing, count, second| {
+            listing.partition(0..count, false, start + Duration::from_secs(second)).0.len()
+        };
+        let steps = [(500, 0), (500, 20), (500, 22), (501, 24), (501, 36), (501, 38)];
+        assert_eq!(
+            steps.map(|(n, second)| read(&mut listing, n, second)),
+            [500, 500, 0, 1, 501, 1]
+        );
+        listing.read_all_next();
+        assert_eq!(read(&mut listing, 501, 39), 501);
     }
 }

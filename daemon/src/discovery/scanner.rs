@@ -166,7 +166,11 @@ impl Scanner {
                 Ok(Command::Idle(is_idle)) => self.is_idle = is_idle,
                 Ok(Command::SharesMemory(pid, true)) => _ = self.sharing_memory.insert(pid),
                 Ok(Command::SharesMemory(pid, false)) => _ = self.sharing_memory.remove(&pid),
-                Ok(Command::Scan) | Err(RecvTimeoutError::Timeout) => return true,
+                Ok(Command::Scan) => {
+                    self.listing.read_all_next();
+                    return true;
+                }
+                Err(RecvTimeoutError::Timeout) => return true,
                 Err(RecvTimeoutError::Disconnected) => return false,
             }
         }
@@ -181,13 +185,14 @@ impl Scanner {
 
     fn scan(&mut self) -> Scan {
         let mut earlier = mem::take(&mut self.known);
-        let mut stats = if let Some(tree) = &mut self.tree {
-            tree.living(self.claims.as_ref())
-        } else {
-            let (due, unchanged) =
-                self.listing.partition(listing::pids(), self.is_idle, Instant::now());
-            self.known.extend(unchanged.iter().filter_map(|pid| earlier.remove_entry(pid)));
-            due.into_iter().filter_map(|pid| Identity::read_stat(pid).ok()).collect()
+        let (due, unchanged) = match &self.tree {
+            Some(tree) => self.listing.partition(tree.pids(), false, Instant::now()),
+            None => self.listing.partition(listing::pids(), self.is_idle, Instant::now()),
+        };
+        self.known.extend(unchanged.iter().filter_map(|pid| earlier.remove_entry(pid)));
+        let mut stats = match &mut self.tree {
+            Some(tree) => tree.update(&unchanged.into_iter().collect(), self.claims.as_ref()),
+            None => due.into_iter().filter_map(|pid| Identity::read_stat(pid).ok()).collect(),
         };
         let all_exited = self.tree.as_ref().is_some_and(ProcessTree::has_ended);
         let oldest = self.tree.as_mut().and_then(ProcessTree::watch_oldest);

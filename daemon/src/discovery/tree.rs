@@ -138,35 +138,44 @@ impl ProcessTree {
         if self.programs.contains(&description.info.exe) { Scope::Named } else { Scope::Descendant }
     }
 
-    /// Brings the members up to date, and claims them.
-    pub(super) fn living(&mut self, claims: Option<&Claims>) -> Vec<Stat> {
-        let mut living = self.visit();
+    pub(super) fn pids(&self) -> impl Iterator<Item = i32> {
+        self.members.keys().copied()
+    }
+
+    /// Brings the members up to date, and claims them. Returns those that it has read, which are
+    /// all but the `unchanged`.
+    pub(super) fn update(
+        &mut self,
+        unchanged: &BTreeSet<i32>,
+        claims: Option<&Claims>,
+    ) -> Vec<Stat> {
+        let mut living = self.visit(unchanged);
         // A process that exits during a visit may leave children that the visit has missed.
-        while living.is_empty() && !self.descendants.pids().is_empty() {
-            living = self.visit();
+        while living.is_empty() && !self.descendants.pids().is_subset(unchanged) {
+            living = self.visit(unchanged);
         }
         if let Some(claims) = claims {
-            for &pid in self.members.keys().filter(|pid| !living.contains_key(pid)) {
-                claims.release(pid);
-            }
+            let has_gone = |pid: &i32| !(living.contains_key(pid) || unchanged.contains(pid));
+            self.pids().filter(has_gone).for_each(|pid| claims.release(pid));
             // A process that another scoped run has claimed stays that run's.
             for &pid in living.keys() {
                 claims.claim(pid);
             }
         }
-        self.members = living.iter().map(|(&pid, stat)| (pid, stat.starttime)).collect();
+        self.members.retain(|pid, _| unchanged.contains(pid));
+        self.members.extend(living.iter().map(|(&pid, stat)| (pid, stat.starttime)));
         living.into_values().collect()
     }
 
     /// The members that still live, and the descendants that forks and lists of children name.
-    fn visit(&mut self) -> BTreeMap<i32, Stat> {
+    fn visit(&mut self, unchanged: &BTreeSet<i32>) -> BTreeMap<i32, Stat> {
         self.descendants.update(&BTreeSet::new());
         let alive = |pid| Identity::read_stat(pid).ok().filter(|it| !is_us(it) && !has_exited(it));
-        let members = self.members.keys().filter_map(|&pid| alive(pid));
+        let members = self.pids().filter(|pid| !unchanged.contains(pid)).filter_map(alive);
         let mut unvisited: Vec<_> = members.filter(|it| self.has((it.pid, it.starttime))).collect();
         let others = self.descendants.pids().iter().filter(|pid| !self.members.contains_key(pid));
         let forked: Vec<_> = others.filter_map(|&pid| alive(pid)).collect();
-        let mut exited = self.descendants.pids().clone();
+        let mut exited = self.descendants.pids() - unchanged;
         for stat in unvisited.iter().chain(&forked) {
             exited.remove(&stat.pid);
         }

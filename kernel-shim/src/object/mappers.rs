@@ -18,7 +18,8 @@ const IDLE_PER_PASS: usize = 2;
 const IDLE_AFTER: Duration = Duration::from_secs(2);
 /// How old a mapper's VMAs and flags may be when the object is acted on.
 const MAX_AGE: Duration = Duration::from_secs(1);
-
+/// Requests come in bursts, and one reading of many mappers' CPU clocks serves a whole burst.
+const CLOCK_INTERVAL_PER_MAPPER: Duration = Duration::from_millis(1);
 /// The objects of one process share a reading of its VMAs for this long.
 const VMA_MAP_MAX_AGE: Duration = Duration::from_millis(250);
 
@@ -51,9 +52,29 @@ pub(super) struct Roster {
     last_running: i32,
     last_idle: i32,
     cpu_time: Duration,
+    clocks_read_at: Option<Instant>,
 }
 
 impl Roster {
+    /// Notes which mappers have run since the last call.
+    fn read_clocks(&mut self) {
+        let interval = CLOCK_INTERVAL_PER_MAPPER.mul_f64(self.views.len() as f64).min(MAX_AGE);
+        if self.clocks_read_at.is_some_and(|at| at.elapsed() < interval) {
+            return;
+        }
+        self.clocks_read_at = Some(Instant::now());
+        for (&pid, view) in &mut self.views {
+            let clock = clock_getcpuclockid(Pid::from_raw(pid)).and_then(|clock| clock.now());
+            let before = std::mem::replace(&mut view.cpu_time, clock.ok().map(Duration::from));
+            if let Some((before, now)) =
+                before.zip(view.cpu_time).filter(|(before, now)| now > before)
+            {
+                view.ran_at = Some(Instant::now());
+                self.cpu_time += now - before;
+            }
+        }
+    }
+
     /// The next mappers after `last` that run, or that do not. It wraps around.
     fn next_turns(&self, last: i32, is_running: bool, count: usize) -> Vec<i32> {
         let in_turn =
@@ -130,17 +151,10 @@ impl<'a> Mappers<'a> {
         roster.views.retain(|pid, _| processes.contains_key(pid));
         let mut mappers = Self { key, processes, roster, read };
         for pid in targets.iter().map(|target| target.pid()) {
-            let view = mappers.roster.views.entry(pid).or_default();
-            let clock = clock_getcpuclockid(Pid::from_raw(pid)).and_then(|clock| clock.now());
-            let before = std::mem::replace(&mut view.cpu_time, clock.ok().map(Duration::from));
-            if let Some((before, now)) =
-                before.zip(view.cpu_time).filter(|(before, now)| now > before)
-            {
-                view.ran_at = Some(Instant::now());
-                mappers.roster.cpu_time += now - before;
-            }
+            mappers.roster.views.entry(pid).or_default();
             mappers.refresh(pid, Duration::MAX)?;
         }
+        mappers.roster.read_clocks();
         Ok(mappers)
     }
 

@@ -64,8 +64,12 @@ impl HostState {
 
     /// The longest time between two scans of a process.
     pub fn steady_interval(&self) -> Duration {
-        let count = u32::try_from(self.process_count).unwrap_or(u32::MAX);
-        self.settings.sampling.steady_interval.max(INTERVAL_PER_PROCESS * count)
+        self.settings.sampling.steady_interval.max(self.crowded_interval())
+    }
+
+    /// The shortest interval at which every process could be scanned within the CPU budget.
+    pub fn crowded_interval(&self) -> Duration {
+        INTERVAL_PER_PROCESS * u32::try_from(self.process_count).unwrap_or(u32::MAX)
     }
 
     pub fn builds_gigantic(&self) -> bool {

@@ -34,6 +34,8 @@ const YOUTH: Duration = Duration::from_secs(30);
 /// Scans use at most 10% of a core while a process changes, and 0.5% once it is steady.
 const FAST_DUTY: DutyCycle = DutyCycle(10);
 const STEADY_DUTY: DutyCycle = DutyCycle(200);
+/// A process with no region, such as a mere mapper of a segment, is woken when its RSS changes.
+const EMPTY_SLOWDOWN: u32 = 8;
 /// A scan that took longer was blocked, not busy.
 const MAX_SCAN_COST: Duration = Duration::from_millis(100);
 
@@ -230,6 +232,8 @@ impl Sampler {
 
     fn end_pass(&mut self, process: &mut ProcessState, host: &HostState) {
         let fast = self.fast_interval(process, host);
+        let is_empty = process.regions.len() == 0 && !process.id.is_object();
+        let fast = if is_empty { fast.max(host.crowded_interval() * EMPTY_SLOWDOWN) } else { fast };
         let steady = host.steady_interval().max(fast).max(STEADY_DUTY.idle_after(self.cost));
         let next = if mem::take(&mut self.has_seen_change) { fast } else { self.interval * 2 };
         self.interval = next.clamp(fast, steady);
