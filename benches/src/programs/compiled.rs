@@ -69,3 +69,52 @@ pub fn mappers(count: u16, load: Load) -> Result<Box<dyn Program>> {
     command.env("LD_PRELOAD", alignment_library(folder.path())?);
     TurnTaker::start(command.args([count.to_string(), load.bytes.to_string()]))
 }
+
+#[cfg(test)]
+mod twins {
+    use hugepaged_tests::harness::{Launch, TreeMemory, eventually};
+    use hugepaged_tests::needs_real_kernel;
+    use hugepaged_types::{Bytes, Share};
+
+    use super::*;
+    use crate::collapse::CollapseLoop;
+
+    const LOAD: Load = Load { bytes: 64 << 20, seconds: 0 };
+
+    /// A third copy gets a bare collapse, which shows what this kernel can do for such a file.
+    fn compare(start: fn(Load) -> Result<Box<dyn Program>>) {
+        let mut copies = [(); 3].map(|()| start(LOAD).unwrap());
+        let pids = copies.each_ref().map(|copy| copy.pid());
+        let daemon = Launch::on([pids[1]]).start();
+        let mut work = || {
+            copies.iter_mut().for_each(|copy| _ = copy.turn().unwrap());
+            pids.map(TreeMemory::of)
+        };
+        work();
+        CollapseLoop::on_everything(pids[2]).stop().unwrap();
+        let is_done = eventually(|| {
+            let [_, managed, floor] = work();
+            managed.pmd_mapped >= Share::percent(90).of(floor.pmd_mapped)
+        });
+        let [alone, managed, floor] = work();
+        assert!(is_done, "{floor:?}\n{}", daemon.text(&format!("explain --pid {}", pids[1])));
+        assert!(
+            managed.total() <= Share::percent(102).of(alone.total()) + Bytes::mib(4),
+            "{alone:?} alone, {managed:?} managed"
+        );
+        daemon.text("status --check");
+        copies.iter_mut().for_each(|copy| copy.finish().unwrap());
+    }
+
+    #[test]
+    fn lmdb_holds_what_its_twin_does_and_its_file_is_on_huge_pages() {
+        needs_real_kernel!("cc");
+        compare(lmdb);
+    }
+
+    #[test]
+    fn large_code_holds_what_its_twin_does_and_is_on_huge_pages() {
+        needs_real_kernel!("cc");
+        compare(code);
+    }
+}
