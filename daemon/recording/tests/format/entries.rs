@@ -1,30 +1,16 @@
-//! The fixtures are never written again: if one stops reading as below, then so do the recordings
-//! that users have.
-//!
-//! `version-1.rec` holds the format's first entries, without the fields added since.
-//! `version-1-500a106.rec` was written by that release, and holds every variant that it had.
-//! `version-1-extended.rec` holds the variants and fields for private memory, and
-//! `version-1-objects.rec` all of today's.
+//! The entries that the fixtures hold.
 
-use std::io::Read;
 use std::time::Duration;
 
-use flate2::read::MultiGzDecoder;
 use hugepaged_config::{PodNames, ProcessInfo, Scope};
-use hugepaged_policy::{Action, CompactionRequest, Host, JobKind, JobRequest, Pause, Time};
-use hugepaged_recording::{
-    Decision, Encoder, Ending, Entry, Error, Header, MAX_FILE_BYTES, Reader, RecordedProcess,
-};
+use hugepaged_policy::{Action, CompactionRequest, Host, JobKind, JobRequest, Pause};
+use hugepaged_recording::{Decision, Entry, Header, RecordedProcess};
 use hugepaged_types::*;
 
-const ORIGINAL: &[u8] = include_bytes!("version-1.rec");
-const RELEASED: &[u8] = include_bytes!("version-1-500a106.rec");
-const EXTENDED: &[u8] = include_bytes!("version-1-extended.rec");
-const OBJECTS: &[u8] = include_bytes!("version-1-objects.rec");
 const ID: ProcessId = ProcessId { generation: 3, pid: 4242 };
 const REGION: Region = Region(77);
 const SPAN: Span = Span { start: Region(70), end: Region(80) };
-const TOOK: Duration = Duration::from_micros(1500);
+pub const TOOK: Duration = Duration::from_micros(1500);
 
 fn requests() -> Vec<Request> {
     let sites =
@@ -230,7 +216,7 @@ fn frames() -> Vec<Entry> {
     requests.map(Entry::AskedFrames).into_iter().chain(replies.map(Entry::FramesReplied)).collect()
 }
 
-fn original_entries() -> Vec<Entry> {
+pub fn original_entries() -> Vec<Entry> {
     let info = ProcessInfo {
         comm: "java".into(),
         exe: "/usr/bin/java".into(),
@@ -296,7 +282,7 @@ fn original_entries() -> Vec<Entry> {
     all
 }
 
-fn header() -> Header {
+pub fn header() -> Header {
     Header {
         release: "0.1.0".into(),
         started_at: 1_798_200_000,
@@ -447,7 +433,7 @@ fn later_frames() -> Vec<Entry> {
     requests.map(Entry::AskedFrames).into_iter().chain(replies.map(Entry::FramesReplied)).collect()
 }
 
-fn extended_entries() -> Vec<Entry> {
+pub fn extended_entries() -> Vec<Entry> {
     // One flag at a time, so that two flags cannot swap places unnoticed.
     let host = |flag| Host {
         can_promote: flag == 0,
@@ -486,7 +472,7 @@ fn extended_entries() -> Vec<Entry> {
 }
 
 /// The entry without what 500a106 lacked.
-fn as_released(mut entry: Entry) -> Option<Entry> {
+pub fn as_released(mut entry: Entry) -> Option<Entry> {
     use Reply::{CountingStopped, FaultsGranted, Partial, PartialSplit};
     use Request::{ClearAccessedNoSplit, CountAllZeroes, FindPartial, SplitPartial, StopCounting};
     match &mut entry {
@@ -506,25 +492,7 @@ fn as_released(mut entry: Entry) -> Option<Entry> {
     Some(entry)
 }
 
-fn write(entries: Vec<Entry>, ending: Ending) -> Vec<u8> {
-    let mut file = Vec::new();
-    let mut encoder = Encoder::new(&mut file, MAX_FILE_BYTES).unwrap();
-    for entry in [Entry::Began(header())].into_iter().chain(entries) {
-        encoder.push(Time(TOOK), &entry).unwrap();
-    }
-    encoder.finish(ending).unwrap();
-    file
-}
-
-/// A file's MessagePack. Its gzip bytes may differ from one flate2 to the next.
-fn uncompressed(file: &[u8]) -> Vec<u8> {
-    let blocks = file.strip_prefix(b"hugepaged recording 1\n").unwrap();
-    let mut bytes = Vec::new();
-    MultiGzDecoder::new(blocks).read_to_end(&mut bytes).unwrap();
-    bytes
-}
-
-fn object_entries() -> Vec<Entry> {
+pub fn object_entries() -> Vec<Entry> {
     let object = ID.object(1);
     let scan = |kind| {
         let sample = RegionSample::private(REGION, 512, Access::NotRead);
@@ -573,50 +541,4 @@ fn object_entries() -> Vec<Entry> {
         is_reclaiming: true,
     }]));
     entries
-}
-
-#[test]
-fn version_1_opens_whole() {
-    let released = extended_entries().into_iter().filter_map(as_released).collect();
-    for (file, entries) in [
-        (ORIGINAL, original_entries()),
-        (RELEASED, released),
-        (EXTENDED, extended_entries()),
-        (OBJECTS, object_entries()),
-    ] {
-        let mut reader = Reader::new(file).unwrap();
-        assert_eq!(reader.header, header());
-        let expected: Vec<_> = entries.into_iter().map(|entry| (Time(TOOK), entry)).collect();
-        assert_eq!(reader.by_ref().collect::<Vec<_>>(), expected);
-        assert_eq!((reader.ending, reader.damage), (Some(Ending::SizeLimit), None));
-    }
-}
-
-#[test]
-fn version_1_is_written_byte_for_byte() {
-    let file = write(object_entries(), Ending::SizeLimit);
-    assert_eq!(uncompressed(&file), uncompressed(OBJECTS));
-}
-
-/// A file has one ending, so the fixtures cannot hold them all.
-#[test]
-fn every_ending_keeps_its_stored_name() {
-    for (ending, stored) in [
-        (Ending::AsAsked, &b"\xa5Ended\xa7AsAsked"[..]),
-        (Ending::SizeLimit, b"\xa5Ended\xa9SizeLimit"),
-        (Ending::DaemonExited, b"\xa5Ended\xacDaemonExited"),
-        (Ending::FellBehind, b"\xa5Ended\xaaFellBehind"),
-    ] {
-        let file = write(Vec::new(), ending);
-        assert!(uncompressed(&file).ends_with(stored), "{ending:?}");
-        let mut reader = Reader::new(&file).unwrap();
-        assert_eq!((reader.next(), reader.ending), (None, Some(ending)));
-    }
-}
-
-#[test]
-fn other_files_are_refused_by_name() {
-    assert!(matches!(Reader::new(b"hugepaged recording 2\n"), Err(Error::TooNew(2))));
-    assert!(matches!(Reader::new(b"hugepaged recording 1\n"), Err(Error::Empty(_))));
-    assert!(matches!(Reader::new(b"[promotion]"), Err(Error::NotARecording)));
 }
