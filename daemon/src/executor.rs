@@ -75,18 +75,15 @@ impl Executor {
                 Some(opened) => Ok(opened),
                 None => Target::open(identity).map(|opened| target.get_or_init(|| opened)),
             };
-            let objects = || target.get().map(Target::objects).unwrap_or_default();
-            let mapped_before = matches!(request, Request::Scan { .. }).then(|| objects().len());
+            let mapped_before = target.get().map_or(0, Target::object_count);
             let mut reply = match opened {
                 Ok(target) => backend.execute(target, &request, &cancel),
                 Err(error) => Reply::Failed(error.into()),
             };
-            let mappings = matches!(reply, Reply::Scanned(_)).then(objects);
+            let mappings =
+                target.get().filter(|_| matches!(reply, Reply::Scanned(_))).map(Target::objects);
             // An exiting process can show its RSS and no VMAs.
-            let has_shrunk = mappings
-                .as_ref()
-                .zip(mapped_before)
-                .is_some_and(|(now, before)| now.len() < before);
+            let has_shrunk = mappings.as_ref().is_some_and(|now| now.len() < mapped_before);
             if (has_shrunk || matches!(reply, Reply::Failed(_))) && exit::is_exiting(id.pid) {
                 reply = Reply::Failed(Failure::Gone);
             }

@@ -33,6 +33,10 @@ impl Target {
         self.process.last_vma_map().map(|map| map.objects.clone()).unwrap_or_default()
     }
 
+    pub fn object_count(&self) -> usize {
+        self.process.last_vma_map().map_or(0, |map| map.objects.len())
+    }
+
     pub fn pid(&self) -> i32 {
         self.process.pid()
     }

@@ -97,6 +97,7 @@ impl Daemon {
         self.telemetry.action_counts.keep_rules(&config.rules);
         self.cx.config = config;
         self.step(Event::Configured { settings, processes });
+        self.cx.objects.all_mappers_changed();
         self.choose_owners();
         self.step_all(no_longer_ignored);
         self.update_watchers();

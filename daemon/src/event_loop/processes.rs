@@ -30,7 +30,7 @@ impl Daemon {
                 }
             }
         }
-        self.replace_lost_owners();
+        self.choose_owners();
         self.matcher.start_batch(&self.cx.processes, &self.cx.config);
         if let Some(pidfd) = scan.oldest {
             self.discovery.scan_on_exit(pidfd);
@@ -53,6 +53,7 @@ impl Daemon {
                     if !self.matcher.finish_process(id, &candidate) {
                         continue;
                     }
+                    self.cx.objects.mapper_changed(id);
                     if let Some(event) = self.cx.processes.upsert(id, candidate, rule_match) {
                         self.step(event);
                     } else {
@@ -86,7 +87,7 @@ impl Daemon {
         if reply == Reply::Failed(Failure::Gone) {
             self.forget(id, Event::Replied(id, reply));
             self.discovery.forget(id);
-            return self.replace_lost_owners();
+            return self.choose_owners();
         }
         if let Some(entry) = self.cx.processes.get_mut(id) {
             entry.handle.on_reply();
@@ -99,7 +100,7 @@ impl Daemon {
         if let Some(entry) = self.cx.processes.get_mut(id) {
             update_reachability(&mut entry.failure, failure, is_unreachable);
             mappings.into_iter().for_each(|mappings| self.set_mappings(id, mappings));
-            self.replace_lost_owners();
+            self.choose_owners();
         } else if let Some(object) = self.cx.objects.get_mut(id) {
             update_reachability(&mut object.failure, failure, is_unreachable);
         }
@@ -114,11 +115,6 @@ impl Daemon {
         if self.cx.objects.shares_memory(id) != shared_before {
             self.discovery.set_shares_memory(id, !shared_before);
         }
-        self.step_all(events);
-    }
-
-    fn replace_lost_owners(&mut self) {
-        let events = self.cx.objects.replace_lost_owners(&self.cx.processes);
         self.step_all(events);
     }
 

@@ -71,8 +71,9 @@ pub struct ObjectTable {
     entries: BTreeMap<ProcessId, ObjectEntry>,
     ids: BTreeMap<ObjectKey, ProcessId>,
     by_process: BTreeMap<ProcessId, Vec<ObjectKey>>,
-    /// The objects that have lost a mapper. Thousands may exit at once, so owners are chosen later.
-    shrunk: BTreeSet<ProcessId>,
+    /// The objects of which a mapper has gone or changed. Thousands may do so at once, so owners are
+    /// chosen later.
+    unsettled: BTreeSet<ProcessId>,
     last_serial: i32,
 }
 
@@ -159,7 +160,7 @@ impl ObjectTable {
         let entry = self.entries.get_mut(&id)?;
         entry.mappers.remove(&process);
         if !entry.mappers.is_empty() {
-            self.shrunk.insert(id);
+            self.unsettled.insert(id);
             return None;
         }
         entry.handle.cancel();
@@ -168,14 +169,19 @@ impl ObjectTable {
         Some(Event::Gone(id))
     }
 
-    /// Call this after mappers have gone.
-    pub fn replace_lost_owners(&mut self, processes: &ProcessTable) -> Vec<Event> {
-        let shrunk = std::mem::take(&mut self.shrunk).into_iter();
-        shrunk.filter_map(|id| self.entries.get_mut(&id)?.choose_owner(id, processes)).collect()
+    /// Call this when a process may have got other settings or cgroups.
+    pub fn mapper_changed(&mut self, process: ProcessId) {
+        let keys = self.by_process.get(&process).into_iter().flatten();
+        self.unsettled.extend(keys.map(|key| self.ids[key]));
     }
 
-    /// Call this when processes have got other settings or cgroups.
+    pub fn all_mappers_changed(&mut self) {
+        self.unsettled.extend(self.entries.keys());
+    }
+
+    /// Call this after mappers have gone or changed.
     pub fn choose_owners(&mut self, processes: &ProcessTable) -> Vec<Event> {
-        self.entries.iter_mut().filter_map(|(&id, it)| it.choose_owner(id, processes)).collect()
+        let unsettled = std::mem::take(&mut self.unsettled).into_iter();
+        unsettled.filter_map(|id| self.entries.get_mut(&id)?.choose_owner(id, processes)).collect()
     }
 }

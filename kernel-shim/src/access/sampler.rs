@@ -84,6 +84,28 @@ impl Query<'_> {
     }
 }
 
+/// The runs of neighbours among regions that are in order.
+pub(crate) fn runs_of(regions: &[Region]) -> impl Iterator<Item = Span> {
+    let runs = regions.chunk_by(|first, second| first.next() == *second);
+    runs.map(|run| Span { start: run[0], end: run[run.len() - 1].next() })
+}
+
+/// Resumes `scan` until it has covered these regions, which are in order.
+pub(crate) fn sample_all(
+    regions: &[Region],
+    scan: impl Fn(&[Span]) -> Result<Scan>,
+) -> Result<Vec<RegionSample>> {
+    let mut spans = Vec::from_iter(runs_of(regions));
+    let mut samples = Vec::with_capacity(regions.len());
+    while !spans.is_empty() {
+        let scan = scan(&spans)?;
+        samples.extend(scan.samples);
+        let resume = scan.resume.unwrap_or(Region::END);
+        spans = spans.iter().filter_map(|span| span.from(resume)).collect();
+    }
+    Ok(samples)
+}
+
 pub(crate) struct Scan {
     pub samples: Vec<RegionSample>,
     /// The region to resume at, if the spans were not finished.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hugepaged_types::{Access, Footprint, Region, RegionSample, ScanResult, Span, VmaExclusion};
 
-use super::sampler::{Detail, Query, Sampler, Scan};
+use super::sampler::{Detail, Query, Sampler, Scan, sample_all};
 use crate::mappings::vma::{VmaMap, Vmas};
 use crate::process::footprint::FootprintReader;
 use crate::{Cancel, Process, Result};
@@ -91,19 +91,10 @@ impl Scanner {
         detail: Detail,
     ) -> Result<Vec<RegionSample>> {
         let map = self.recent_vma_map(process)?;
-        let runs = regions.chunk_by(|first, second| first.next() == *second);
-        let mut spans: Vec<Span> =
-            runs.map(|run| Span { start: run[0], end: run[run.len() - 1].next() }).collect();
-        let mut samples = Vec::with_capacity(regions.len());
-        while !spans.is_empty() {
-            let query =
-                Query { map: &map, spans: &spans, limit: usize::MAX, detail, is_object: false };
-            let scan = self.query(process, &query)?;
-            samples.extend(scan.samples);
-            let resume = scan.resume.unwrap_or(Region::END);
-            spans = spans.iter().filter_map(|span| span.from(resume)).collect();
-        }
-        Ok(samples)
+        sample_all(regions, |spans| {
+            let query = Query { map: &map, spans, limit: usize::MAX, detail, is_object: false };
+            self.query(process, &query)
+        })
     }
 
     /// Returns the regions whose accessed bits are now clear.

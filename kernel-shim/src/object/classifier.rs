@@ -5,8 +5,9 @@ use std::sync::{Mutex, OnceLock};
 
 use hugepaged_types::{ObjectKind, Region, Span};
 use procfs::PhysicalPageFlags as Flags;
+use procfs::process::MountInfo;
 
-use super::inode::Located;
+use super::inode::{self, Located};
 use crate::access::bpf_reader::kernel_has_read_only_thp;
 use crate::parse::read_text;
 use crate::process::kpageflags::KPageFlags;
@@ -25,15 +26,12 @@ pub(super) struct Classifier {
 /// Whether `mountinfo` shows the device with a file system that `statfs` may have to ask a server about.
 fn is_remote(mountinfo: &str, device: u64) -> bool {
     let number = format!("{}:{}", device >> 20, device & 0xf_ffff);
-    let mut mounts = mountinfo.lines().filter(|line| line.split(' ').nth(2) == Some(&number));
-    let kind = mounts.find_map(|line| line.split_once(" - ")?.1.split(' ').next());
-    kind.is_some_and(|kind| {
-        !matches!(kind, "tmpfs" | "ext4" | "xfs" | "btrfs" | "f2fs" | "overlay")
-    })
+    let mut mounts = mountinfo.lines().flat_map(MountInfo::from_line);
+    mounts.find(|it| it.majmin == number).is_some_and(|it| !inode::is_supported(&it.fs_type))
 }
 
 /// Fails while the process has touched nothing of the mapping.
-fn is_swap_backed(process: &Process, mapping: &ObjectMapping) -> Result<bool> {
+fn is_swap_backed(process: &Process, mapping: &ObjectMapping, flags: &KPageFlags) -> Result<bool> {
     let Span { start, end } = mapping.regions;
     let span = Span { start: mapping.to_virtual(start), end: mapping.to_virtual(end) };
     let region = match process.pagemap.next_occupied(span)? {
@@ -43,7 +41,7 @@ fn is_swap_backed(process: &Process, mapping: &ObjectMapping) -> Result<bool> {
     let entries = process.pagemap.region(region)?;
     let page = entries.iter().rfind(|entry| entry.is_present() && entry.is_file());
     let page = page.ok_or_else(|| Error::Unsupported("no page is mapped yet".into()))?;
-    Ok(KPageFlags::open().of(page.frame()).contains(Flags::SWAPBACKED))
+    Ok(flags.of(page.frame()).contains(Flags::SWAPBACKED))
 }
 
 impl Classifier {
@@ -52,6 +50,7 @@ impl Classifier {
         &self,
         process: &Process,
         mapping: &ObjectMapping,
+        flags: &KPageFlags,
     ) -> Result<Option<ObjectKind>> {
         let device = mapping.object.device;
         let is_collapsible = lock(&self.devices).get(&device).copied();
@@ -67,7 +66,7 @@ impl Classifier {
             return Ok(None);
         }
         // Overlayfs on tmpfs passes for a file system on a disk, and its pages are always dirty.
-        if kind == ObjectKind::File && is_swap_backed(process, mapping)? {
+        if kind == ObjectKind::File && is_swap_backed(process, mapping, flags)? {
             return Ok(None);
         }
         if is_collapsible.is_some() {

@@ -15,6 +15,7 @@ use super::ObjectContext;
 use super::inode::{Inode, Residency};
 use super::mappers::unless_gone;
 use super::pages::{Charge, Pages};
+use crate::access::sampler::runs_of;
 use crate::host::{self, Membership};
 use crate::parse::read_text;
 use crate::sys::Advice;
@@ -164,10 +165,7 @@ impl<'a> ObjectContext<'a> {
         if let Some(exclusion) = coverage.exclusion(self.kind).filter(|_| coverage.is_mapped) {
             return Ok(Err(Refusal::Excluded(exclusion)));
         }
-        let mut mappings = self.mappers.mappings_over(region);
-        let Some(inode) =
-            mappings.find_map(|(process, it)| Inode::open(process, it, self.kind).ok())
-        else {
+        let Some(inode) = Inode::open_any(self.mappers.mappings_over(region), self.kind) else {
             return Ok(Err(Refusal::Unmapped));
         };
         let incomplete = match self.kind {
@@ -246,9 +244,7 @@ impl<'a> ObjectContext<'a> {
         let allowed = Vec::from_iter(allowed);
         let mut remapped = 0;
         for (process, mapping) in self.mappers.all_mappings().filter(|(_, it)| it.is_aligned()) {
-            for run in allowed.chunk_by(|first, second| first.next() == *second) {
-                let run = Span { start: run[0], end: run[run.len() - 1].next() };
-                let Some(span) = mapping.regions.overlap(run) else { continue };
+            for span in runs_of(&allowed).filter_map(|run| mapping.regions.overlap(run)) {
                 for sample in self.walk(process, mapping, span, usize::MAX)?.samples {
                     let at = mapping.to_virtual(sample.region);
                     // On base pages, the same call would be a promotion that nothing has admitted.

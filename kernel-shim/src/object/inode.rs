@@ -12,13 +12,19 @@ use super::window::Window;
 use crate::{Error, ObjectMapping, Process, Result, sys};
 
 /// Elsewhere, as in sysfs, FUSE or NFS, opening and mapping a file can have effects of their own.
-const LOCAL_FILE_SYSTEMS: [FsType; 5] = [
-    statfs::EXT4_SUPER_MAGIC,
-    statfs::XFS_SUPER_MAGIC,
-    statfs::BTRFS_SUPER_MAGIC,
-    statfs::F2FS_SUPER_MAGIC,
-    statfs::OVERLAYFS_SUPER_MAGIC,
+const FILE_SYSTEMS: [(&str, FsType, ObjectKind); 6] = [
+    ("tmpfs", statfs::TMPFS_MAGIC, ObjectKind::SharedMemory),
+    ("ext4", statfs::EXT4_SUPER_MAGIC, ObjectKind::File),
+    ("xfs", statfs::XFS_SUPER_MAGIC, ObjectKind::File),
+    ("btrfs", statfs::BTRFS_SUPER_MAGIC, ObjectKind::File),
+    ("f2fs", statfs::F2FS_SUPER_MAGIC, ObjectKind::File),
+    ("overlay", statfs::OVERLAYFS_SUPER_MAGIC, ObjectKind::File),
 ];
+
+/// Takes a file system's name in `mountinfo`.
+pub(super) fn is_supported(file_system: &str) -> bool {
+    FILE_SYSTEMS.iter().any(|(name, ..)| *name == file_system)
+}
 
 /// A mapped file that has not been opened yet, as it may be a device.
 pub(super) struct Located(File);
@@ -32,11 +38,9 @@ impl Located {
     }
 
     pub fn kind(&self) -> Result<Option<ObjectKind>> {
-        let kind = match statfs::fstatfs(&self.0).map_err(Error::call("fstatfs"))?.filesystem_type()
-        {
-            statfs::TMPFS_MAGIC => ObjectKind::SharedMemory,
-            other if LOCAL_FILE_SYSTEMS.contains(&other) => ObjectKind::File,
-            _ => return Ok(None),
+        let magic = statfs::fstatfs(&self.0).map_err(Error::call("fstatfs"))?.filesystem_type();
+        let Some(&(.., kind)) = FILE_SYSTEMS.iter().find(|it| it.1 == magic) else {
+            return Ok(None);
         };
         Ok(self.0.metadata().map_err(Error::call("fstat"))?.is_file().then_some(kind))
     }
@@ -71,6 +75,14 @@ impl Inode {
             return Err(Error::Unsupported("the mapping has been replaced".into()));
         }
         located.open(kind)
+    }
+
+    /// Opens the object through any of these mappings that still exists.
+    pub fn open_any<'p, 'm>(
+        mut mappings: impl Iterator<Item = (&'p Process, &'m ObjectMapping)>,
+        kind: ObjectKind,
+    ) -> Option<Self> {
+        mappings.find_map(|(process, mapping)| Self::open(process, mapping, kind).ok())
     }
 
     pub fn window(&self, region: Region) -> Result<Window> {

@@ -17,7 +17,6 @@ use std::time::Duration;
 use hugepaged_types::{Footprint, ObjectKind, Region, Reply, Request, ScanResult, Span};
 
 use self::classifier::Classifier;
-use self::inode::Inode;
 use self::mappers::{Mappers, Roster};
 use self::sampling::KnownRegion;
 use crate::access::sampler::{Sampler, SamplerKind};
@@ -157,7 +156,7 @@ impl ObjectBackend {
     ) -> Option<Option<ObjectKind>> {
         let kind = targets.iter().find_map(|target| {
             let mapping = target.objects().into_iter().find(|mapping| mapping.object == key)?;
-            match self.classifier.classify(&target.process, &mapping) {
+            match self.classifier.classify(&target.process, &mapping, &self.flags) {
                 Err(error) if error.is_denied() => Some(None),
                 kind => kind.ok(),
             }
@@ -165,13 +164,5 @@ impl ObjectBackend {
         // Only the hot parts of a file are promoted.
         let sees_heat = sampler.kind() != SamplerKind::Residency;
         Some(kind.filter(|&kind| kind == ObjectKind::SharedMemory || sees_heat))
-    }
-}
-
-impl ObjectContext<'_> {
-    /// Opens the object through any of its mappings that still exists.
-    fn open(&self) -> Option<Inode> {
-        let mut mappings = self.mappers.all_mappings();
-        mappings.find_map(|(process, mapping)| Inode::open(process, mapping, self.kind).ok())
     }
 }

@@ -13,9 +13,9 @@ use hugepaged_types::{
 };
 
 use super::ObjectContext;
-use super::inode::Residency;
+use super::inode::{Inode, Residency};
 use super::mappers::unless_gone;
-use crate::access::sampler::{Detail, Query, SamplerKind, Scan};
+use crate::access::sampler::{Detail, Query, SamplerKind, Scan, sample_all};
 use crate::mappings::vma::VmaMap;
 use crate::overhead::accessed_bits;
 use crate::{ObjectMapping, Process, Result};
@@ -172,7 +172,7 @@ impl<'a> ObjectContext<'a> {
 
         // The object is about to be forgotten, and the summary should show it as it was.
         let is_orphaned = self.mappers.have_all_ended();
-        let inode = LazyCell::new(|| self.open());
+        let inode = LazyCell::new(|| Inode::open_any(self.mappers.all_mappings(), self.kind));
         let mut updates = Vec::with_capacity(slice.len());
         for (&region, coverage) in slice.iter().zip(self.mappers.coverage(&slice)) {
             let seen = sightings.remove(&region).unwrap_or_default();
@@ -320,16 +320,12 @@ impl<'a> ObjectContext<'a> {
         }
         let mut read = BTreeMap::new();
         for (pid, (process, wanted)) in by_witness {
-            let mut spans = Vec::from_iter(wanted.keys().copied().map(Span::single));
-            while !spans.is_empty() {
-                let scan = self.query(process, &spans, usize::MAX, Detail::Access)?;
-                for sample in scan.samples {
-                    let access = unless_idle(sample.access, self.mappers.is_running(pid));
-                    read.extend(
-                        wanted.get(&sample.region).map(|&region| (region, (access, sample.edges))),
-                    );
-                }
-                spans.retain(|span| scan.resume.is_some_and(|resume| span.start >= resume));
+            let query = |spans: &[Span]| self.query(process, spans, usize::MAX, Detail::Access);
+            for sample in sample_all(&Vec::from_iter(wanted.keys().copied()), query)? {
+                let access = unless_idle(sample.access, self.mappers.is_running(pid));
+                read.extend(
+                    wanted.get(&sample.region).map(|&region| (region, (access, sample.edges))),
+                );
             }
         }
         let sample = |region: &Region| {

@@ -1,6 +1,6 @@
 //! Gives an object's huge pages a PMD in each process that still maps them by PTEs.
 //!
-//! A collapse frees the page tables of all mappers only from Linux 6.5 on, and even then a fault
+//! On Linux 6.1 a collapse may leave the other mappers their page tables, and on any kernel a fault
 //! may race with it.
 
 use crate::admission::{ROUND_LIMIT, may_remap};
