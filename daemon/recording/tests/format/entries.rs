@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hugepaged_config::{PodNames, ProcessInfo, Scope};
-use hugepaged_policy::{Action, CompactionRequest, Host, JobKind, JobRequest, Pause};
+use hugepaged_policy::{Action, CompactionRequest, Host, JobKind, JobRequest, Pause, Time};
 use hugepaged_recording::{Decision, Entry, Header, RecordedProcess};
 use hugepaged_types::*;
 
