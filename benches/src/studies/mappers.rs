@@ -32,9 +32,13 @@ fn measure(load: Load) -> Result<f64> {
     let huge = || Ok::<_, anyhow::Error>(Meminfo::current()?.shmem_hugepages.unwrap_or(0));
     let (before, mut program) = (huge()?, compiled::mappers(MAPPERS, load)?);
     let daemon = Daemon::attach(&[program.pid()], "", &[])?;
-    work_until(&mut *program, "the segment is huge", || {
-        Ok(huge()? >= before + load.bytes / 100 * 99)
-    })?;
+    // A collapse looks for each page in each mapper, so the whole takes minutes.
+    let mut seconds = 0.0;
+    for percent in (9..100).step_by(10) {
+        let is_done = || Ok(huge()? >= before + load.bytes / 100 * percent);
+        seconds += work_until(&mut *program, "more of the segment is huge", is_done)?;
+    }
+    println!("99% huge after {seconds:.0} s, for {:.0?} of CPU", daemon.cpu_time()?);
     round::take_turns(slice::from_mut(&mut program), SETTLING_SECONDS)?;
 
     let before = daemon.cpu_time()?;

@@ -95,7 +95,7 @@ pub const STUDIES: [Study; 12] = [
     Study {
         name: "mappers",
         description: "the daemon at rest, with 500 mappers of one segment",
-        estimated_seconds_per_round: 110,
+        estimated_seconds_per_round: 300,
         run: mappers::run,
     },
 ];

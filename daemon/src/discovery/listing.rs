@@ -90,7 +90,7 @@ mod tests {
         let steps = [(500, 0), (500, 20), (500, 22), (501, 24), (501, 36), (501, 38)];
         assert_eq!(
             steps.map(|(n, second)| read(&mut listing, n, second)),
-            [500, 500, 0, 1, 501, 1]
+            [500, 500, 0, 1, 501, 0]
         );
         listing.read_all_next();
         assert_eq!(read(&mut listing, 501, 39), 501);

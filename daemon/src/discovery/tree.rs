@@ -198,3 +198,27 @@ impl ProcessTree {
         living
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn an_unchanged_member_stays_in_until_it_is_read() {
+        let start = || Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        let (children, mut tree) = ([start(), start()], ProcessTree::follow());
+        let pids = children.each_ref().map(|child| child.id().cast_signed());
+        pids.iter().for_each(|&pid| tree.add_running(pid, None).unwrap());
+        let unchanged = BTreeSet::from([pids[0]]);
+        let read = tree.update(&unchanged, None);
+        assert_eq!(Vec::from_iter(read.iter().map(|stat| stat.pid)), [pids[1]]);
+
+        children.into_iter().for_each(|mut child| _ = child.wait().unwrap());
+        assert!(tree.update(&unchanged, None).is_empty());
+        assert_eq!(Vec::from_iter(tree.pids()), [pids[0]]);
+        tree.update(&BTreeSet::new(), None);
+        assert!(tree.has_ended());
+    }
+}

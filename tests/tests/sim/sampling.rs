@@ -1,7 +1,7 @@
 //! How soon heat is found, and at what cost.
 
 use hugepaged_policy::{Event, Host, Mode, ProcessSettings, Settings, State};
-use hugepaged_tests::sim::{Sim, SimRegion};
+use hugepaged_tests::sim::{Sim, SimProcess, SimRegion};
 use hugepaged_types::Bytes;
 
 #[test]
@@ -14,6 +14,20 @@ fn a_steady_process_is_looked_at_rarely_and_never_disturbed() {
     sim.run(100.0);
     assert!(sim.kernel.scans - scans <= 25);
     assert_eq!(sim.kernel.regions_cleared, cleared);
+}
+
+#[test]
+fn a_crowd_with_no_memory_of_its_own_is_seldom_scanned_until_it_grows() {
+    let mut sim = Sim::new(Settings::default());
+    let ids = [(); 500].map(|()| sim.spawn([]));
+    sim.run(10.0);
+    let scans = sim.kernel.scans;
+    sim.run(160.0);
+    assert!(sim.kernel.scans - scans <= 2 * 500, "{}", sim.kernel.scans - scans);
+    sim.kernel.processes.insert(ids[7], SimProcess::new(vec![SimRegion::HOT; 4], false));
+    sim.send(Event::Resized(ids[7]));
+    sim.run(5.0);
+    assert_eq!(sim.huge(ids[7]), 4);
 }
 
 #[test]
