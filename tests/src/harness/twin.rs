@@ -137,6 +137,9 @@ impl Allocator {
                     "-XX:TieredStopAtLevel=1",
                 ])
                 .args(["-XX:MinHeapFreeRatio=5", "-XX:MaxHeapFreeRatio=10", "-XX:-UsePerfData"])
+                // Concurrent marking and growth by pause times move its peak by 13% from run to run.
+                .args(["-XX:-G1UseAdaptiveIHOP", "-XX:InitiatingHeapOccupancyPercent=100"])
+                .args(["-XX:+UnlockExperimentalVMOptions", "-XX:G1ExpandByPercentOfAvailable=0"])
                 .args(["-Xms16m", "-Xmn8m", &format!("-Xmx{}", size.0 * 3)])
                 .args(["-Djdk.lang.Process.launchMechanism=FORK", "-cp"])
                 .arg(built())
