@@ -32,7 +32,7 @@ struct Figures {
     control_speed: f64,
     speed_against_floor: f64,
     memory: f64,
-    page_tables: [f64; 2],
+    page_tables: [f64; 3],
 }
 
 fn huge_share(program: &dyn Program) -> f64 {
@@ -71,7 +71,8 @@ fn measure(start: Start, load: Load, wanted: f64, number: u16) -> Result<Figures
     let series = round::take_turns(&mut programs, load.seconds)?;
     let speed =
         |peer: usize, against: usize| series[peer].whole_rate() / series[against].whole_rate();
-    let [alone, with_daemon] = [base, managed].map(|peer| TreeMemory::of(programs[peer].pid()));
+    let [alone, with_daemon, collapsed] =
+        [base, managed, floor].map(|peer| TreeMemory::of(programs[peer].pid()));
     let figures = Figures {
         seconds_to_huge,
         huge_share: huge_share(&*programs[managed]),
@@ -79,7 +80,7 @@ fn measure(start: Start, load: Load, wanted: f64, number: u16) -> Result<Figures
         control_speed: speed(control, base),
         speed_against_floor: speed(managed, floor),
         memory: with_daemon.total().0 as f64 / alone.total().0 as f64,
-        page_tables: [alone, with_daemon].map(|it| mebibytes(it.page_tables.0)),
+        page_tables: [alone, with_daemon, collapsed].map(|it| mebibytes(it.page_tables.0)),
     };
     daemon.stop()?;
     programs.iter_mut().try_for_each(|program| program.finish())?;
@@ -99,6 +100,7 @@ impl Rounds {
         show("No daemon against no daemon", |it| it.control_speed);
         show("MiB of page tables with no daemon", |it| it.page_tables[0]);
         show("MiB of page tables with the daemon", |it| it.page_tables[1]);
+        show("MiB of page tables after a bare collapse", |it| it.page_tables[2]);
         judge(
             "share of the hot part on huge pages",
             Bound::AtLeast(wanted),
