@@ -19,7 +19,7 @@ use crate::physical::{census, locate, moves, placement, reserve};
 use crate::probe::{Probe, Probes};
 use crate::process::footprint::FootprintReader;
 use crate::thp::actions::Thp;
-use crate::thp::{overrides, partially_mapped};
+use crate::thp::{overrides, partially_mapped, prefault};
 use crate::virt::{ept, free_pages, vcpus};
 use crate::{Cancel, Context, Error, Process, Result, Shim, Target};
 
@@ -50,7 +50,7 @@ impl Backend {
         };
         let pmu = options.use_pmu.then(|| probes.record(Probe::Pmu, Pmu::probe(options.events())));
         let topology = Topology::read(Path::new("/"));
-        let features = Host {
+        let mut features = Host {
             can_promote: thp.0.is_some(),
             splitting_frees: thp.0.is_some() && probes.failure(Probe::FreeZeroPages).is_none(),
             clearing_deactivates: sampler.kind() == SamplerKind::Bpf,
@@ -65,6 +65,8 @@ impl Backend {
             can_replicate: shim.has(abi::CAP_REPLICATE),
             ..Host::default()
         };
+        features.can_prefault = !shim.is_present()
+            && probes.can_prefault(&ourselves, &features, topology.has_several_nodes());
         let footprints = FootprintReader::new(topology.clone(), !shim.is_present());
         let scanner = Scanner { sampler, footprints, collapses_read_only };
         // The shim scans only private memory.
@@ -158,6 +160,8 @@ impl Backend {
             Request::Promote(requests) => {
                 Reply::Promoted(thp.promote(cx, node_deficits, requests)?)
             }
+            Request::WatchGrowth(regions) => Reply::Growth(prefault::watch(cx, regions)?),
+            Request::Prefault(regions) => Reply::Promoted(prefault::prefault(cx, regions)?),
             Request::Demote(regions) => Reply::Demoted(thp.demote(cx, regions)?),
             Request::CountZeroes(regions) | Request::CountAllZeroes(regions) => {
                 let is_exact = matches!(request, Request::CountAllZeroes(_));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hugepaged_types::SamplerChoice;
+use hugepaged_types::{Host, SamplerChoice};
 
 use crate::access::bpf::BpfSampler;
 use crate::access::page_idle::PageIdle;
@@ -10,6 +10,7 @@ use crate::access::pagemap::PagemapSampler;
 use crate::access::sampler::Sampler;
 use crate::thp::actions::Thp;
 use crate::thp::madvise::Madvise;
+use crate::thp::prefault;
 use crate::{Error, Process, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
@@ -20,6 +21,7 @@ pub enum Probe {
     Promote,
     #[strum(serialize = "free zero pages")]
     FreeZeroPages,
+    Prefault,
     Shim,
     Pmu,
 }
@@ -54,6 +56,19 @@ impl Probes {
             _ => self.record(Probe::PageIdle, PageIdle::probe(us)),
         };
         Box::new(PagemapSampler::new(us, page_idle))
+    }
+
+    /// Growth is followed by cheap accessed bits, and what was made in vain must be freed again.
+    pub(crate) fn can_prefault(&mut self, us: &Process, features: &Host, is_numa: bool) -> bool {
+        let lacks = |what: &str| Err(Error::Unsupported(what.into()));
+        let result = if !(features.splitting_frees && features.clearing_deactivates) {
+            lacks("it needs the bpf sampler, and splits that free zero pages")
+        } else if is_numa {
+            lacks("the kernel would take each huge page from the first NUMA node")
+        } else {
+            prefault::probe(us)
+        };
+        self.record(Probe::Prefault, result).is_some()
     }
 
     /// Also returns whether read-only anonymous memory can be collapsed.

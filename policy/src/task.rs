@@ -24,6 +24,8 @@ pub(crate) enum Change {
     PageTables,
     /// A scan of this process may find regions in another state.
     Regions(ProcessId),
+    /// This process's RSS has changed.
+    Resized(ProcessId),
     /// This process's layout has something for the coalescer.
     Layout(ProcessId),
     Exited(ProcessId),

@@ -25,4 +25,6 @@ pub struct Host {
     pub can_replicate: bool,
     /// Clearing accessed bits makes pages look unused to reclaim.
     pub clearing_deactivates: bool,
+    /// Whether [`crate::Request::Prefault`] and [`crate::Request::WatchGrowth`] work.
+    pub can_prefault: bool,
 }

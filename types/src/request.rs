@@ -5,9 +5,9 @@ use std::time::Duration;
 use strum::{IntoStaticStr, VariantNames};
 
 use crate::{
-    Block, GuestCensus, GuestRequest, LayoutSlice, Measurement, MigratedToNode, MoveRequest,
-    MoveResult, Node, Region, RegionSample, ReplicaCensus, ReplicaRequest, ScanResult, TableCensus,
-    TableCursor, TableMove, TablesMoved, VcpuNodes, VmaExclusion,
+    Block, GrowthSample, GuestCensus, GuestRequest, LayoutSlice, Measurement, MigratedToNode,
+    MoveRequest, MoveResult, Node, Region, RegionSample, ReplicaCensus, ReplicaRequest, ScanResult,
+    TableCensus, TableCursor, TableMove, TablesMoved, VcpuNodes, VmaExclusion,
 };
 
 /// One address space, or one object. `exec` or PID reuse gives a new address space.
@@ -82,6 +82,11 @@ pub enum Request {
     MigrateToNode(Vec<(Region, Node)>),
     /// Map these huge pages of an object by PMDs, in each process that maps them by PTEs.
     Remap(Vec<Region>),
+    /// Report how far these regions, which are in address order, have filled. Changes nothing.
+    WatchGrowth(Vec<Region>),
+    /// Give each of these empty regions a zeroed huge page, with its accessed bit clear. The reply
+    /// is [`Reply::Promoted`], and reports no filled holes, since the program may yet fill them.
+    Prefault(Vec<Region>),
 }
 
 /// Overrides the host's THP settings for one process. The default overrides nothing.
@@ -178,6 +183,8 @@ pub enum Reply {
     CountingStopped,
     /// The number of page tables that were replaced by PMDs.
     Remapped(u32),
+    /// Leaves out the regions that cannot be prefaulted because of their mapping.
+    Growth(Vec<GrowthSample>),
 }
 
 /// A region's huge pages that have lost their PMD mapping, as when the process has unmapped a
@@ -259,6 +266,8 @@ pub enum Refusal {
     OtherMapper,
     /// The pages are charged to another cgroup than the one that a collapse would charge.
     OtherCgroup,
+    /// The program has reached a region that was to be prefaulted.
+    Occupied,
 }
 
 impl Refusal {

@@ -88,6 +88,17 @@ impl RegionSample {
     }
 }
 
+/// A region near the place where a process grows. It may be empty.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GrowthSample {
+    pub region: Region,
+    pub huge: bool,
+    pub resident: u16,
+    pub is_touched: bool,
+    /// An unbiased estimate of the zero-filled pages, if the region is full and touched.
+    pub zeroes: Option<u16>,
+}
+
 /// The kernel's totals and flags for a process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Footprint {

@@ -60,6 +60,15 @@ fn check_paging(backend: &Backend, findings: &mut Findings) {
             "use Linux 6.12 or later, or keep min_resident high",
         ),
     }
+    match backend.probes.failure(Probe::Prefault) {
+        None => findings.ok("growth", "a heap that grows densely gets huge pages at first touch"),
+        Some(cause) => findings.add(
+            Note,
+            "growth",
+            format!("new memory gets huge pages only once it has proved hot: {cause}"),
+            "for short jobs, set GLIBC_TUNABLES=glibc.malloc.hugetlb=1",
+        ),
+    }
 }
 
 /// A sampler that the config names passes over the better ones, and over the shim.

@@ -20,6 +20,8 @@ use crate::mailbox::Mailbox;
 
 /// A smaller process cannot fill one huge page.
 const MIN_RESIDENT: Bytes = Bytes::REGION;
+const FIRST_INTERVAL: Duration = Duration::from_millis(10);
+const STARTUP_INTERVAL: Duration = Duration::from_millis(100);
 const DESCRIPTION_MAX_AGE: Duration = Duration::from_secs(30);
 /// Each read of a command line that hangs keeps a thread, and a scoped run has few.
 const SCOPED_HUNG_READS: usize = 4;
@@ -145,11 +147,14 @@ impl Scanner {
             if has_changes && !mailbox.send(scan) {
                 return;
             }
-            let interval = Duration::from_millis(match self.tree {
-                Some(_) if started.elapsed() < STARTUP_PERIOD => 100,
-                Some(_) if !self.is_idle => 500,
-                _ => 2000,
-            });
+            let interval = match self.tree {
+                // A short job gains only if its growth is seen at once.
+                Some(_) if started.elapsed() < STARTUP_PERIOD => {
+                    (started.elapsed() / 4).clamp(FIRST_INTERVAL, STARTUP_INTERVAL)
+                }
+                Some(_) if !self.is_idle => Duration::from_millis(500),
+                _ => Duration::from_secs(2),
+            };
             // Spend no more than 2% of a core, however many processes there are.
             if !self.wait(inbox, interval.max(scan_started.elapsed() * 50).min(interval * 10)) {
                 return;

@@ -107,7 +107,12 @@ pub fn config(health: &mut Health, cx: &Context) {
     let mut keys = config.keys_without_effect();
     let mut needs =
         |is_set: bool, is_met: bool, key| keys.extend((is_set && !is_met).then_some(key));
-    let sets_faults = settings.promotion.fault != FaultChoice::Auto;
+    let sets_faults = match settings.promotion.fault {
+        FaultChoice::Auto => false,
+        // On a stock kernel, this stops prefaulting.
+        FaultChoice::Base => !kernel.can_prefault,
+        FaultChoice::Huge | FaultChoice::Gigantic => true,
+    };
     needs(sets_faults, kernel.can_override_thp, "promotion.fault without the patched kernel");
     let key = "gigantic.enabled without the patched kernel and a CPU with 1 GiB pages";
     needs(settings.gigantic.enabled, kernel.has_gigantic_pages, key);

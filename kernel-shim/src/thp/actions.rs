@@ -8,6 +8,7 @@ use hugepaged_types::{
     RegionSample, VmaExclusion, ZeroCount,
 };
 
+use super::backing;
 use super::interleave::{self, NodeDeficits, PagesByNode};
 use super::mechanism::ThpMechanism;
 use crate::{Context, Error, Outcome, Result, host};
@@ -41,6 +42,10 @@ impl Thp {
         full_nodes: Option<NodeSet>,
     ) -> Result<Outcome> {
         let process = cx.process;
+        // This can take long, so it precedes the checks. With several nodes, it could miss the target's.
+        if full_nodes.is_none() && !cx.shim.is_present() {
+            backing::back_next_huge_page();
+        }
         let sample = || cx.sample(request.region);
         let holes = match check_promotion(sample()?, request) {
             Ok(holes) => holes,

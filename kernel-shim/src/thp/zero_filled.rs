@@ -11,7 +11,7 @@ use crate::Process;
 const FIRST_SAMPLE: u16 = 16;
 
 /// `process_vm_readv` would unshare pages after a fork. What is read is compared and dropped.
-fn open_memory(process: &Process) -> Option<File> {
+pub(super) fn open_memory(process: &Process) -> Option<File> {
     let memory = File::open(process.path("mem")).ok()?;
     process.ensure_alive().ok()?;
     Some(memory)
@@ -28,21 +28,25 @@ pub(super) fn count(process: &Process, region: Region) -> Option<u16> {
     })
 }
 
-/// As [`count`], from a sample.
+/// Reads one page at random from each stride, so that no regular pattern can hide.
+fn count_among(memory: &File, region: Region, sample: u16) -> Option<u16> {
+    let (mut page, stride) = ([0u8; 4096], PAGES_PER_REGION / sample);
+    (0..sample).try_fold(0, |zero, index| {
+        let address = region.page(index * stride + fastrand::u16(..stride));
+        memory.read_exact_at(&mut page, address.0).ok()?;
+        Some(zero + u16::from(page == [0; 4096]))
+    })
+}
+
+/// As [`count`], from a sample of fixed size. It is rough for one region, and unbiased over many.
+pub(super) fn sample(memory: &File, region: Region) -> Option<u16> {
+    Some(count_among(memory, region, FIRST_SAMPLE)? * (PAGES_PER_REGION / FIRST_SAMPLE))
+}
+
+/// As [`count`], from a sample that grows if its pages disagree.
 pub(super) fn estimate(process: &Process, region: Region) -> Option<u16> {
     let memory = open_memory(process)?;
-    let mut random = fastrand::Rng::new();
-    let mut page = [0u8; 4096];
-    // One page at random from each stride, so that no regular pattern can hide.
-    let mut count_among = |sample: u16| {
-        let stride = PAGES_PER_REGION / sample;
-        (0..sample).try_fold(0, |zero, index| {
-            memory
-                .read_exact_at(&mut page, region.page(index * stride + random.u16(..stride)).0)
-                .ok()?;
-            Some(zero + u16::from(page == [0; 4096]))
-        })
-    };
+    let count_among = |sample| count_among(&memory, region, sample);
     let first = count_among(FIRST_SAMPLE)?;
     if first == 0 || first == FIRST_SAMPLE {
         return Some(first * (PAGES_PER_REGION / FIRST_SAMPLE));

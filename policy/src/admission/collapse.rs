@@ -56,6 +56,7 @@ pub(crate) fn admit_collapse(
         Requester::Operator { .. } => Cause::Operator,
         Requester::GuestTables => Cause::GuestTables,
         Requester::Gigantic(_) => Cause::Gigantic,
+        Requester::Growth => Cause::Growth,
     };
     if host.settings.dry_run {
         out.emit(Notice::WouldPromote { process: process.id, region, cause });

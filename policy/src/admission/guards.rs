@@ -196,7 +196,7 @@ impl HostState {
     }
 
     pub fn sampling_depth(&self, process: &ProcessState) -> SamplingDepth {
-        if self.clearing_is_harmful(process) || self.is_paused() {
+        if self.clearing_is_harmful(process) || self.is_paused() || process.is_racing() {
             return SamplingDepth::ScanOnly;
         }
         match self.inactive_reason(process) {

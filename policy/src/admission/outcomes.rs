@@ -3,7 +3,7 @@
 use hugepaged_types::{ActionResult, Bytes, Refusal, Reply, Request};
 
 use crate::interface::{Action, Cause, Command, Notice};
-use crate::model::{HostState, ProcessState, Stage};
+use crate::model::{HostState, ProcessState, RegionRecord, Stage};
 use crate::task::{Change, Completion, ProcessContext};
 
 /// Updates the records, accounts and back-offs with the reply to a queued request, and reports it.
@@ -17,7 +17,7 @@ pub(crate) fn settle(cause: Cause, done: &Completion<'_>, cx: &mut ProcessContex
     match done.reply {
         Reply::Promoted(results) => {
             report(Action::Promote, results);
-            settle_promotions(results, cx);
+            settle_promotions(results, cause, cx);
         }
         Reply::Demoted(results) => {
             report(Action::Demote, results);
@@ -59,7 +59,7 @@ pub(crate) fn cancel(cx: &mut ProcessContext<'_>, is_cancelled: impl Fn(Option<C
 fn release(request: &Request, process: &mut ProcessState, host: &HostState) {
     let regions = match request {
         Request::Promote(batch) => batch.iter().map(|promotion| promotion.region).collect(),
-        Request::Demote(regions) => regions.clone(),
+        Request::Demote(regions) | Request::Prefault(regions) => regions.clone(),
         _ => return,
     };
     let criteria = host.criteria(process);
@@ -71,16 +71,26 @@ fn release(request: &Request, process: &mut ProcessState, host: &HostState) {
     }
 }
 
-fn settle_promotions(results: &[ActionResult], cx: &mut ProcessContext<'_>) {
+fn settle_promotions(results: &[ActionResult], cause: Cause, cx: &mut ProcessContext<'_>) {
     let ProcessContext { process, host, out } = cx;
     let (now, criteria) = (host.now, host.criteria(process));
     for result in results {
-        process.regions.update_region(result.region, &criteria, |record| {
-            record.settle_promotion(result.outcome, now)
-        });
+        let is_prefault = cause == Cause::Growth;
+        let settle = if is_prefault {
+            RegionRecord::settle_prefault
+        } else {
+            RegionRecord::settle_promotion
+        };
+        process
+            .regions
+            .update_region(result.region, &criteria, |it| settle(it, result.outcome, now));
+        if is_prefault && let Some(lead) = &mut process.lead {
+            lead.note_attempt(result, now);
+        }
         match result.outcome {
             Ok(filled) => {
-                process.footprint.anonymous += Bytes::pages(filled);
+                process.footprint.anonymous +=
+                    if is_prefault { Bytes::REGION } else { Bytes::pages(filled) };
                 process.added.promoted(Bytes::pages(filled), host.kernel.splitting_frees);
                 process.cgroup_full.succeed(now);
             }

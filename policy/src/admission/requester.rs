@@ -12,6 +12,8 @@ pub(crate) enum Requester {
     GuestTables,
     /// The region goes to this block of the reserve, as part of a 1 GiB page.
     Gigantic(Block),
+    /// The process is about to grow into the region.
+    Growth,
 }
 
 /// A guard that some requester may pass over. All others hold for everybody.
@@ -38,6 +40,7 @@ impl Requester {
                 &[Waiver::Mode, Waiver::PolicyOff, Waiver::Ranking, Waiver::Hotness]
             }
             Self::GuestTables => &[Waiver::PolicyOff, Waiver::Ranking],
+            Self::Growth => &[Waiver::Ranking, Waiver::Hotness],
             // The gigabyte was ranked as a whole, has its blocks already, and has its own timeout.
             Self::Gigantic(_) => &[Waiver::Ranking, Waiver::Fragmentation, Waiver::Stuck],
         };

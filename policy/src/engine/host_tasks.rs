@@ -2,11 +2,12 @@
 
 use super::frames::FrameTasks;
 use crate::task::{HostContext, HostTask};
-use crate::thp::{BloatRecovery, OperatorJobs, Promoter};
+use crate::thp::{BloatRecovery, OperatorJobs, Prefaulter, Promoter};
 use crate::virt::GuestTables;
 
 #[derive(Debug, Default)]
 pub(super) struct HostTasks {
+    prefaulter: Prefaulter,
     guest_tables: GuestTables,
     bloat: BloatRecovery,
     pub jobs: OperatorJobs,
@@ -16,9 +17,9 @@ pub(super) struct HostTasks {
 }
 
 impl HostTasks {
-    pub fn by_priority(&mut self) -> [&mut dyn HostTask; 5] {
-        let Self { guest_tables, bloat, jobs, promoter, frames, .. } = self;
-        [guest_tables, bloat, jobs, promoter, frames]
+    pub fn by_priority(&mut self) -> [&mut dyn HostTask; 6] {
+        let Self { prefaulter, guest_tables, bloat, jobs, promoter, frames, .. } = self;
+        [prefaulter, guest_tables, bloat, jobs, promoter, frames]
     }
 
     pub fn poll_due(&mut self, cx: &mut HostContext<'_>) {

@@ -120,7 +120,10 @@ fn handle(event: Event, scheduler: &mut Scheduler) {
             process.cgroups = cgroups;
             reconsider(id, scheduler);
         }
-        Event::Resized(id) => scheduler.announce(Change::Regions(id)),
+        Event::Resized(id) => {
+            scheduler.announce(Change::Resized(id));
+            scheduler.announce(Change::Regions(id));
+        }
         Event::Gone(id) => scheduler.remove(id),
         Event::Replied(id, reply) => scheduler.take_reply(id, &reply),
         Event::FramesReplied(reply) => host_tasks.frames.take_reply(reply, now),

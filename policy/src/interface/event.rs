@@ -95,6 +95,8 @@ pub enum Cause {
     /// The process has shrunk, and the holes that were filled now exceed `max_added_rss`.
     #[strum(serialize = "max-added-rss")]
     AddedRss,
+    /// The process is growing towards the region, or has stopped short of it.
+    Growth,
     /// To make a 1 GiB page.
     Gigantic,
     /// To make a mapping physically contiguous.

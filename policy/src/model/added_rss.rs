@@ -59,6 +59,11 @@ impl AddedAccount {
         self.filled.unwrap_or_default()
     }
 
+    /// Whether a first pass over the process has ended.
+    pub fn has_baseline(&self) -> bool {
+        self.filled.is_some()
+    }
+
     /// Holes that we have filled or are about to, as far as that is known.
     pub fn known(&self, regions: &RegionTable) -> Bytes {
         regions.totals.added.min(self.filled()) + regions.totals.promised

@@ -19,7 +19,7 @@ const GIGABYTE_TIME: Duration = Duration::from_secs(30);
 /// Time enough for the last faults under a grant to be seen, and their bloat to be taken back.
 const DEBT_TIME: Duration = Duration::from_secs(60);
 /// The holes of a dense region: the 2% by which a process may grow by default.
-const MAX_HOLES: u16 = 10;
+pub(super) const MAX_HOLES: u16 = 10;
 /// Sparse regions among the last samples. One may be the region where the process stopped growing.
 const MAX_SPARSE: u32 = 2;
 

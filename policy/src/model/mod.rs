@@ -1,12 +1,14 @@
 //! What the engine knows about the host and each process. Tasks read and update it; it asks for nothing.
 
 mod added_rss;
+mod front;
 mod gigabytes;
 mod growth;
 mod guest;
 mod headroom;
 mod host;
 mod layout;
+mod lead;
 mod mmu;
 mod numa;
 mod process;

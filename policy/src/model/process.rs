@@ -10,6 +10,7 @@ use super::gigabytes::Gigabytes;
 use super::growth::Growth;
 use super::guest::Guest;
 use super::layout::Layout;
+use super::lead::{Lead, find_fronts};
 use super::mmu::MmuLoad;
 use super::numa::{RecentCpus, TableHomes};
 use super::queue::RequestQueue;
@@ -41,6 +42,8 @@ pub(crate) struct ProcessState {
     pub gigabytes: Gigabytes,
     pub layout: Layout,
     pub growth: Growth,
+    /// Only while it has fronts, or backs off from them.
+    pub lead: Option<Box<Lead>>,
     pub mmu: MmuLoad,
     pub added: AddedAccount,
     pub windows: SampleWindows,
@@ -79,6 +82,13 @@ impl ProcessState {
         if kernel.can_override_thp {
             self.growth.note(scan, &self.regions, now);
         }
+        if kernel.can_prefault && self.is_managed() {
+            let fronts = find_fronts(scan, &self.regions);
+            if !fronts.is_empty() {
+                let is_first_scan = !self.added.has_baseline();
+                self.lead.get_or_insert_default().add_fronts(fronts, is_first_scan, now);
+            }
+        }
         if kernel.can_migrate_tables || self.thp_override.pools_tables {
             self.tables.get_or_insert_default().note(scan, now);
         } else {
@@ -103,6 +113,11 @@ impl ProcessState {
 
     pub fn is_managed(&self) -> bool {
         self.settings.mode == Mode::Manage && !self.settings.left_alone
+    }
+
+    /// Whether it grows so fast that a long request would cost it its lead.
+    pub fn is_racing(&self) -> bool {
+        self.lead.as_ref().is_some_and(|lead| lead.is_racing)
     }
 
     pub fn is_stuck(&self, now: Time) -> bool {

@@ -24,10 +24,10 @@ pub(crate) struct RequestQueue {
 impl RequestQueue {
     /// Queues a request that changes no page's size. Those that do go through `admission`.
     pub fn push(&mut self, request: Request, cause: Cause) {
-        use Request::{Attach, Demote, Detach, Promote, SplitPartial};
+        use Request::{Attach, Demote, Detach, Prefault, Promote, SplitPartial};
         debug_assert!(!matches!(
             request,
-            Promote(_) | Attach(_) | Demote(_) | SplitPartial(_) | Detach(_)
+            Promote(_) | Prefault(_) | Attach(_) | Demote(_) | SplitPartial(_) | Detach(_)
         ));
         self.waiting.push((request, cause));
     }

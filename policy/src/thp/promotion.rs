@@ -92,6 +92,7 @@ impl Promoter {
             // What became huge during a 1 GiB collapse would be copied again, into its gigabyte.
             if process.has_demand()
                 && !process.is_collapsing_pud
+                && !process.is_racing()
                 && !is_blocked(process, budgets, host)
             {
                 candidates.push(Candidate::of(process));

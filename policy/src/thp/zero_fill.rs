@@ -63,6 +63,7 @@ impl ProcessTask for ZeroFillCheck {
         if !(has_work
             && host.kernel.can_promote
             && !process.unreachable
+            && !process.is_racing()
             && is_wanted(process, host))
         {
             return None;
@@ -86,6 +87,7 @@ impl ProcessTask for ZeroFillCheck {
         let due = records.by_ref().take(SCAN_LIMIT).filter(|record| {
             record.is_huge()
                 && !record.shared
+                && !cx.process.lead.as_ref().is_some_and(|lead| lead.holds(record.region))
                 && (record.added > 0 || (wants_unchecked && record.is_unchecked()))
         });
         let batch = due.take(BATCH).map(|record| record.region).collect();

@@ -6,10 +6,10 @@ use std::time::Duration;
 use hugepaged_policy::Time;
 use hugepaged_types::{
     Access, ActionResult, Block, Bytes, Destination, Failure, FaultSize, Footprint, FrameReply,
-    FrameRequest, GuestCensus, Measurement, Node, NodeSet, ObjectKind, PAGES_PER_REGION,
-    PartialPages, Placement, ProbeSample, ProcessId, PromotionRequest, REGIONS_PER_GIGABYTE,
-    Refusal, Region, RegionSample, Reply, Request, ScanResult, Share, Span, ThpOverride, VcpuNodes,
-    WalkUnit, ZeroCount,
+    FrameRequest, GrowthSample, GuestCensus, Measurement, Node, NodeSet, ObjectKind,
+    PAGES_PER_REGION, PartialPages, Placement, ProbeSample, ProcessId, PromotionRequest,
+    REGIONS_PER_GIGABYTE, Refusal, Region, RegionSample, Reply, Request, ScanResult, Share, Span,
+    ThpOverride, VcpuNodes, WalkUnit, ZeroCount,
 };
 
 use super::memory::Memory;
@@ -20,6 +20,7 @@ const CALL_COST: Duration = Duration::from_micros(100);
 const READ_COST: Duration = Duration::from_nanos(1500);
 const CLEAR_COST: Duration = Duration::from_micros(120);
 const PROMOTE_COST: Duration = Duration::from_micros(1500);
+const PREFAULT_COST: Duration = Duration::from_micros(300);
 
 #[derive(Clone, Copy, Debug)]
 pub struct SimRegion {
@@ -55,6 +56,7 @@ pub struct SimRegion {
 impl SimRegion {
     pub const HOT: Self = Self::new(PAGES_PER_REGION, PAGES_PER_REGION);
     pub const COLD: Self = Self::new(PAGES_PER_REGION, 0);
+    pub const EMPTY: Self = Self::new(0, 0);
 
     pub const fn new(resident: u16, hot_pages: u16) -> Self {
         Self {
@@ -90,6 +92,17 @@ impl SimRegion {
 
     pub const fn swept(self) -> Self {
         Self { is_swept: true, ..self }
+    }
+
+    /// The process touches so many pages for the first time, and leaves `data` of them not zero.
+    /// Returns its faults.
+    pub fn fill(&mut self, pages: u16, data: u16) -> u16 {
+        (self.touched, self.data) = (pages, data);
+        if self.huge {
+            return 0;
+        }
+        self.resident = pages;
+        pages
     }
 
     fn probe(&self, window: Duration, random: &mut fastrand::Rng) -> ProbeSample {
@@ -242,6 +255,26 @@ impl SimProcess {
         )
     }
 
+    fn watch(&self, region: Region, now: Time) -> Option<GrowthSample> {
+        let model @ SimRegion { huge, resident, data, .. } = *self.regions.get(index(region))?;
+        let is_touched = model.touched(now) > 0;
+        let zeroes = (is_touched && resident == PAGES_PER_REGION).then(|| resident - data);
+        Some(GrowthSample { region, huge, resident, is_touched, zeroes })
+    }
+
+    fn prefault(&mut self, region: Region, is_fragmented: bool, now: Time) -> Result<u16, Refusal> {
+        match self.regions.get(index(region)) {
+            None => Err(Refusal::Unmapped),
+            Some(SimRegion { resident: 1.., .. }) => Err(Refusal::Occupied),
+            Some(_) if is_fragmented => Err(Refusal::NoHugePageFree),
+            Some(_) => {
+                let zeroed = SimRegion { touched: 0, since: now, ..SimRegion::bloated(0) };
+                self.change(index(region), now, |region| *region = zeroed);
+                Ok(0)
+            }
+        }
+    }
+
     fn scan(&self, from: Region, limit: usize, now: Time) -> ScanResult {
         let all = Span { start: from, end: Region(self.regions.len() as u64) };
         let regions: Vec<_> =
@@ -365,6 +398,7 @@ pub struct Kernel {
     pub pages_searched: usize,
     pub pages_audited: usize,
     pub scans: usize,
+    pub looks: usize,
     pub remaps: usize,
     pub censuses: usize,
     pub regions_cleared: usize,
@@ -388,6 +422,7 @@ impl Default for Kernel {
             pages_searched: 0,
             pages_audited: 0,
             scans: 0,
+            looks: 0,
             remaps: 0,
             censuses: 0,
             regions_cleared: 0,
@@ -453,6 +488,20 @@ impl Kernel {
                     None => Measurement::Probed(regions.iter().map(probe).collect()),
                 };
                 (regions.len(), *window / 8, Reply::Measured(measurement))
+            }
+            Request::WatchGrowth(regions) => {
+                self.looks += 1;
+                let samples = regions.iter().filter_map(|&region| process.watch(region, now));
+                (regions.len(), READ_COST, Reply::Growth(samples.collect()))
+            }
+            Request::Prefault(regions) => {
+                let prefault = |&region| ActionResult {
+                    region,
+                    outcome: process.prefault(region, self.is_fragmented, now),
+                    took: PREFAULT_COST,
+                };
+                let results = regions.iter().map(prefault).collect();
+                (regions.len(), PREFAULT_COST, Reply::Promoted(results))
             }
             Request::StopCounting => (0, CALL_COST, Reply::CountingStopped),
             Request::FindPartial(regions) => {

@@ -122,10 +122,10 @@ impl Sim {
         &mut self,
         id: ProcessId,
         regions: std::ops::Range<usize>,
-        change: impl Fn(&mut SimRegion),
+        mut change: impl FnMut(&mut SimRegion),
     ) {
         let process = self.kernel.processes.get_mut(&id).unwrap();
-        regions.for_each(|index| process.change(index, self.now, &change));
+        regions.for_each(|index| process.change(index, self.now, &mut change));
     }
 
     pub fn regions(&self, id: ProcessId) -> &[SimRegion] {

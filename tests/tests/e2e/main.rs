@@ -9,6 +9,7 @@ mod control;
 mod degraded;
 mod fairness;
 mod files;
+mod growth;
 mod guards;
 mod hands_off;
 mod held;

@@ -1,6 +1,7 @@
 //! The guards hold whoever asks for a promotion or a split.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use fastrand::Rng;
 use hugepaged_policy::{
@@ -12,9 +13,13 @@ use hugepaged_types::{
     Bytes, GuestBlock, GuestCensus, Named, Node, NodeShare, ProcessId, Share, WalkUnit,
 };
 
-const SEEDS: u64 = 330;
-/// From this seed on, the setting favours 1 GiB pages, which chance alone hardly ever makes.
-const FIRST_GIGANTIC_SEED: u64 = 300;
+const SEEDS: u64 = 390;
+/// These seeds favour 1 GiB pages, which chance alone hardly ever makes.
+const GIGANTIC_SEEDS: Range<u64> = 300..330;
+/// With these, each process grows into this many empty regions, on a stock kernel.
+const GROWING_SEEDS: Range<u64> = 330..SEEDS;
+const GROWTH: usize = 200;
+const LEAD: Bytes = Bytes::mib(16);
 const STEPS: usize = 25;
 
 fn one_in(count: u8, random: &mut Rng) -> bool {
@@ -53,7 +58,9 @@ fn random_settings(random: &mut Rng) -> Settings {
 struct Subject {
     id: ProcessId,
     settings: ProcessSettings,
+    /// With the regions that it has filled since.
     at_start: Vec<SimRegion>,
+    unfilled: Range<usize>,
 }
 
 struct Scenario {
@@ -68,14 +75,14 @@ impl Scenario {
     fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let mut settings = random_settings(&mut random);
-        let is_gigantic = seed >= FIRST_GIGANTIC_SEED;
+        let (is_gigantic, grows) = (GIGANTIC_SEEDS.contains(&seed), GROWING_SEEDS.contains(&seed));
         if is_gigantic {
             settings.gigantic.enabled = true;
             settings.promotion.max_huge = Bytes::gib(4);
             settings.promotion.bytes_per_second = Bytes::mib(256);
         }
         let mut sim = Sim::new(settings.clone());
-        let has_shim = random.bool() || is_gigantic;
+        let has_shim = (random.bool() || is_gigantic) && !grows;
         sim.kernel.memory = Memory::new(&[0; 4]);
         sim.kernel.pmu = one_in(3, &mut random).then_some(WalkUnit::Cycles);
         sim.send(Event::Host(Host {
@@ -88,20 +95,23 @@ impl Scenario {
             can_replicate: has_shim,
             has_gigantic_pages: has_shim,
             has_guest_calls: has_shim,
+            can_prefault: grows,
             ..Host::default()
         }));
         let mut scenario = Self { sim, settings, subjects: Vec::new(), is_paused: false, random };
         for _ in 0..scenario.random.u8(1..=3) {
-            scenario.spawn(is_gigantic);
+            scenario.spawn(is_gigantic, if grows { GROWTH } else { 0 });
         }
         scenario
     }
 
-    fn spawn(&mut self, has_gigabyte: bool) {
+    fn spawn(&mut self, has_gigabyte: bool, empty: usize) {
         let random = &mut self.random;
         let mut regions =
             vec![SimRegion::HOT; if one_in(5, random) || has_gigabyte { 512 } else { 0 }];
         regions.extend((0..random.u8(1..40)).map(|_| random_region(random)));
+        let unfilled = regions.len()..regions.len() + empty;
+        regions.resize(unfilled.end, SimRegion::EMPTY);
         let settings = ProcessSettings {
             mode: if one_in(5, random) { Mode::Observe } else { Mode::Manage },
             max_added_rss: AddedRss::Share(Share::percent(random.u32(..10))),
@@ -114,7 +124,7 @@ impl Scenario {
         let shares = vec![NodeShare { node: Node(0), tables: 1, roots: 0, vcpus: 1 }];
         process.guest = one_in(3, random).then(|| GuestCensus { shares, ..GuestCensus::default() });
         let id = self.sim.admit(settings.clone(), process);
-        self.subjects.push(Subject { id, settings, at_start: regions });
+        self.subjects.push(Subject { id, settings, at_start: regions, unfilled });
     }
 
     /// Has an operator, a guest, the host or a process do something.
@@ -155,6 +165,18 @@ impl Scenario {
         }
     }
 
+    /// Has each process fill its next few empty regions.
+    fn grow(&mut self) {
+        for Subject { id, at_start, unfilled, .. } in &mut self.subjects {
+            for index in unfilled.take(GROWTH / STEPS) {
+                self.sim.change(*id, index..index + 1, |region| _ = region.fill(512, 512));
+                at_start[index] = SimRegion::COLD;
+                self.sim.send(Event::Resized(*id));
+                self.sim.run(0.03);
+            }
+        }
+    }
+
     fn page_sizes(&self) -> Vec<(bool, bool, bool)> {
         let regions = self.subjects.iter().flat_map(|subject| self.sim.regions(subject.id));
         regions.map(|region| (region.huge, region.gigantic, region.remnant)).collect()
@@ -168,15 +190,17 @@ impl Scenario {
     fn step(&mut self) {
         let (sizes, huge) = (self.page_sizes(), self.managed_huge());
         self.disturb();
+        self.grow();
         self.sim.run(self.random.f64() * 4.0);
         if self.is_paused || self.settings.dry_run {
             assert!(self.page_sizes() == sizes, "a page has changed in a pause or a dry run");
         }
         assert!(self.managed_huge() <= huge.max(self.settings.promotion.max_huge));
-        for Subject { id, settings, at_start } in &self.subjects {
+        for Subject { id, settings, at_start, unfilled } in &self.subjects {
             let AddedRss::Share(share) = settings.max_added_rss else { unreachable!() };
             let own: Bytes = at_start.iter().map(|region| Bytes::pages(region.resident)).sum();
-            assert!(self.sim.resident(*id) <= own + share.of(own), "past max_added_rss");
+            let lead = if unfilled.is_empty() { Bytes::ZERO } else { LEAD };
+            assert!(self.sim.resident(*id) <= own + share.of(own) + lead, "past max_added_rss");
         }
     }
 
@@ -215,7 +239,16 @@ fn no_requester_gets_past_a_guard() {
     let causes = |wanted| Vec::from_iter(seen.iter().filter(|it| it.0 == wanted).map(|it| it.1));
     assert_eq!(
         causes(Action::Promote),
-        ["coverage", "gigantic", "guest-tables", "mmu-overhead", "operator", "sequential"]
+        [
+            "coverage",
+            "gigantic",
+            "growth",
+            "guest-tables",
+            "mmu-overhead",
+            "operator",
+            "sequential"
+        ]
     );
-    assert_eq!(causes(Action::Demote), ["bloat", "cold", "fairness", "operator", "released"]);
+    let splits = ["bloat", "cold", "fairness", "growth", "operator", "released"];
+    assert_eq!(causes(Action::Demote), splits);
 }

@@ -16,6 +16,7 @@ mod held;
 mod jobs;
 mod objects;
 mod policies;
+mod prefault;
 mod properties;
 mod replay;
 mod replicas;

@@ -317,7 +317,7 @@ pub(super) fn replay(file: &[u8], config: Option<&Config>) -> Result<(Tallies, G
                     clearing_deactivates: host.clearing_deactivates,
                     ..Host::default()
                 };
-                simulation.guesses.lacks_shim |= host != stock;
+                simulation.guesses.lacks_shim |= Host { can_prefault: false, ..host } != stock;
                 Entry::Host(stock)
             }
             Entry::Memory(mut readings) => {

@@ -73,6 +73,7 @@ wire_types! {
         clearing_is_harmful: bool, #[serde(default)] has_guest_calls: bool,
         #[serde(default)] can_pool_tables: bool, #[serde(default)] can_zero_free_pages: bool,
         #[serde(default)] can_replicate: bool, #[serde(default)] clearing_deactivates: bool,
+        #[serde(default)] can_prefault: bool,
     }
     enum Action {
         "Promote" Promote, "Demote" Demote, "Move" Move, "Attach" Attach, "Detach" Detach,
@@ -137,6 +138,8 @@ wire_types! {
         "LocateVcpus" LocateVcpus,
         "Rehome" MigrateToNode(moves: Vec<(Region, Node)>),
         "Remap" Remap(regions: Vec<Region>),
+        "WatchGrowth" WatchGrowth(regions: Vec<Region>),
+        "Prefault" Prefault(regions: Vec<Region>),
     }
     struct ThpOverride {
         excludes_khugepaged: bool, fault: Option<FaultSize>, #[serde(default)] pools_tables: bool,
@@ -179,6 +182,10 @@ wire_types! {
         "PartialSplit" PartialSplit(results: Vec<ActionResult>),
         "CountingStopped" CountingStopped,
         "Remapped" Remapped(tables: u32),
+        "Growth" Growth(samples: Vec<GrowthSample>),
+    }
+    struct GrowthSample {
+        region: Region, huge: bool, resident: u16, is_touched: bool, zeroes: Option<u16>,
     }
     struct PartialPages { region: Region, stranded: u16, shared: bool }
     struct ActionResult { region: Region, outcome: Result<u16, Refusal>, took: Duration }
@@ -191,6 +198,7 @@ wire_types! {
         "Scattered" Scattered, "NotHeld" NotHeld, "Unmovable" Unmovable, "WrongNode" WrongNode,
         "Cancelled" Cancelled, "Unexplained" Unexplained, "LazyFree" LazyFree, "NodeFull" NodeFull,
         "NotCached" NotCached, "Dirty" Dirty, "OtherMapper" OtherMapper, "OtherCgroup" OtherCgroup,
+        "Occupied" Occupied,
     }
     enum Failure { "Gone" Gone, "Denied" Denied, "Other" Other(text: String) }
 }

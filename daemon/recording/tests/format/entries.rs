@@ -444,6 +444,7 @@ pub fn extended_entries() -> Vec<Entry> {
         can_migrate_tables: flag == 5,
         has_gigantic_pages: flag == 6,
         thp_never: flag == 7,
+        can_prefault: false,
         clearing_is_harmful: flag == 8,
         has_guest_calls: flag == 9,
         can_pool_tables: flag == 10,
@@ -540,5 +541,25 @@ pub fn object_entries() -> Vec<Entry> {
         is_swapping: false,
         is_reclaiming: true,
     }]));
+    entries
+}
+
+pub fn growth_entries() -> Vec<Entry> {
+    let sample = GrowthSample {
+        region: REGION,
+        huge: true,
+        resident: 512,
+        is_touched: false,
+        zeroes: Some(32),
+    };
+    let occupied = ActionResult { region: REGION, outcome: Err(Refusal::Occupied), took: TOOK };
+    let mut entries = object_entries();
+    entries.extend([
+        Entry::Host(Host { can_prefault: true, ..Host::default() }),
+        Entry::Asked(ID, Request::WatchGrowth(vec![REGION])),
+        Entry::Replied(ID, Reply::Growth(vec![sample])),
+        Entry::Asked(ID, Request::Prefault(vec![REGION])),
+        Entry::Replied(ID, Reply::Promoted(vec![occupied])),
+    ]);
     entries
 }

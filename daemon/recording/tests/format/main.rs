@@ -3,14 +3,17 @@
 //!
 //! `version-1.rec` holds the format's first entries, without the fields added since.
 //! `version-1-500a106.rec` was written by that release, and holds every variant that it had.
-//! `version-1-extended.rec` holds the variants and fields for private memory, and
-//! `version-1-objects.rec` all of today's.
+//! `version-1-extended.rec` holds the variants and fields for private memory,
+//! `version-1-objects.rec` those for shared memory and files too, and `version-1-growth.rec` all of
+//! today's.
 
 mod entries;
 
 use std::io::Read;
 
-use entries::{TOOK, as_released, extended_entries, header, object_entries, original_entries};
+use entries::{
+    TOOK, as_released, extended_entries, growth_entries, header, object_entries, original_entries,
+};
 use flate2::read::MultiGzDecoder;
 use hugepaged_policy::Time;
 use hugepaged_recording::{Encoder, Ending, Entry, Error, MAX_FILE_BYTES, Reader};
@@ -19,6 +22,7 @@ const ORIGINAL: &[u8] = include_bytes!("../version-1.rec");
 const RELEASED: &[u8] = include_bytes!("../version-1-500a106.rec");
 const EXTENDED: &[u8] = include_bytes!("../version-1-extended.rec");
 const OBJECTS: &[u8] = include_bytes!("../version-1-objects.rec");
+const GROWTH: &[u8] = include_bytes!("../version-1-growth.rec");
 
 fn write(entries: Vec<Entry>, ending: Ending) -> Vec<u8> {
     let mut file = Vec::new();
@@ -46,6 +50,7 @@ fn version_1_opens_whole() {
         (RELEASED, released),
         (EXTENDED, extended_entries()),
         (OBJECTS, object_entries()),
+        (GROWTH, growth_entries()),
     ] {
         let mut reader = Reader::new(file).unwrap();
         assert_eq!(reader.header, header());
@@ -57,8 +62,8 @@ fn version_1_opens_whole() {
 
 #[test]
 fn version_1_is_written_byte_for_byte() {
-    let file = write(object_entries(), Ending::SizeLimit);
-    assert_eq!(uncompressed(&file), uncompressed(OBJECTS));
+    let file = write(growth_entries(), Ending::SizeLimit);
+    assert_eq!(uncompressed(&file), uncompressed(GROWTH));
 }
 
 /// A file has one ending, so the fixtures cannot hold them all.

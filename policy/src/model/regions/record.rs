@@ -293,8 +293,17 @@ impl RegionRecord {
                 | Refusal::NotHeld
                 | Refusal::Unmovable
                 | Refusal::WrongNode
+                | Refusal::Occupied
                 | Refusal::Cancelled,
             ) => {}
+        }
+    }
+
+    /// A refusal says nothing about the region once the program has filled it.
+    pub fn settle_prefault(&mut self, outcome: Result<u16, Refusal>, now: Time) {
+        self.stage = Stage::Idle;
+        if outcome.is_ok() {
+            self.set_pages(true, PAGES_PER_REGION, now);
         }
     }
 
@@ -324,7 +333,7 @@ impl RegionRecord {
         }
         self.is_searched = true;
         match cause {
-            Cause::Bloat | Cause::AddedRss => {}
+            Cause::Bloat | Cause::AddedRss | Cause::Growth => {}
             Cause::Operator => self.delay(now + DEMOTED_DELAY, State::Demoted),
             _ => self.delay(now + YIELDED_DELAY, State::Demoted),
         }

@@ -69,6 +69,17 @@ impl RegionTable {
         (record.region == region).then_some(slot)
     }
 
+    /// The region's slot, which is a new and empty one unless the region is known.
+    pub fn find_or_insert(&mut self, region: Region, criteria: &Criteria) -> Slot {
+        self.find(region).unwrap_or_else(|| {
+            let slot = self.insert(&RegionSample { region, ..RegionSample::default() }, criteria);
+            let position = self.position(region);
+            reserve_sparingly(&mut self.by_address, 1);
+            self.by_address.insert(position, slot);
+            slot
+        })
+    }
+
     pub fn is_huge(&self, region: Region) -> bool {
         self.find(region).is_some_and(|slot| self.get(slot).is_huge())
     }

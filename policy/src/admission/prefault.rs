@@ -1,0 +1,71 @@
+//! Admits huge pages ahead of growth.
+
+use super::budgets::Budgets;
+use super::requester::Requester;
+use crate::interface::{AddedRss, FaultChoice};
+use crate::model::Stage;
+use crate::prelude::*;
+
+/// What a process's lead may add to `max_added_rss` for a while.
+const LEAD_ALLOWANCE: Bytes = Bytes::mib(16);
+/// Growth outruns the readings of memory, so a lead ends this far below the low watermark.
+const MEMORY_MARGIN: Bytes = Bytes::mib(512);
+/// The end of a budget is kept for memory that has proved hot.
+const BUDGET_MARGIN: Bytes = Bytes::GIGABYTE;
+
+/// Whether the process may have a lead at all. Holes in a guest's RAM may be its balloon's.
+pub(crate) fn may_prefault(process: &ProcessState, host: &HostState) -> bool {
+    let room = host.headroom.room_below_low_watermark(&process.cgroups, &host.settings.bloat);
+    host.kernel.can_prefault
+        && host.is_acting()
+        && host.settings.promotion.fault != FaultChoice::Base
+        && host.inactive_reason(process).is_none()
+        && !host.clearing_is_harmful(process)
+        && process.guest.is_none()
+        && room >= MEMORY_MARGIN
+}
+
+/// How many more huge pages the process's lead may have. A cap that an operator has lowered, or
+/// given as a size, holds for the lead too.
+pub(crate) fn room_for_lead(process: &ProcessState) -> u64 {
+    let extra = match process.settings.max_added_rss {
+        AddedRss::Share(share) if share >= Share::percent(2) => LEAD_ALLOWANCE,
+        _ => Bytes::ZERO,
+    };
+    let at_risk = process.lead.as_ref().map_or(Bytes::ZERO, |lead| lead.at_risk());
+    let (holdings, filled) = (process.holdings(), process.added.filled());
+    let cap = holdings.cap(filled + at_risk).min(Bytes::GIGABYTE + filled);
+    (cap + extra).saturating_sub(filled + at_risk).whole_regions()
+}
+
+/// Queues a huge page for an empty region, and charges it to every budget. It copies nothing, and
+/// spares the program the same zeroing, so the rate does not apply.
+pub(crate) fn admit_prefault(
+    region: Region,
+    budgets: &mut Budgets,
+    cx: &mut ProcessContext<'_>,
+) -> bool {
+    let ProcessContext { process, host, .. } = cx;
+    if !may_prefault(process, host)
+        || host.blocked_reason(Requester::Growth, process, budgets).is_some()
+        || budgets.spare(process) < BUDGET_MARGIN
+    {
+        return false;
+    }
+    let criteria = host.criteria(process);
+    let slot = process.regions.find_or_insert(region, &criteria);
+    if process.regions.get(slot).stage == Stage::Pending {
+        return false;
+    }
+    process.regions.update(slot, &criteria, |record| {
+        record.observe_empty(host.now);
+        record.stage = Stage::Pending;
+    });
+    budgets.charge(process, Bytes::REGION);
+    host.headroom.charge(&process.cgroups, Bytes::REGION);
+    match process.requests.last_batch(Cause::Growth) {
+        Some(Request::Prefault(batch)) => batch.push(region),
+        _ => process.requests.waiting.push((Request::Prefault(vec![region]), Cause::Growth)),
+    }
+    true
+}
