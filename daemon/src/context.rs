@@ -10,6 +10,7 @@ use hugepaged_policy::{Engine, Time};
 use hugepaged_recording::RecordedProcess;
 use hugepaged_types::ProcessId;
 
+use crate::cpu_meter::CpuMeter;
 use crate::process_table::{Entry, ObjectTable, ProcessTable};
 
 pub struct Context {
@@ -20,6 +21,7 @@ pub struct Context {
     pub objects: ObjectTable,
     /// `None` if sysfs could not be read.
     pub host_thp: Option<ThpMode>,
+    pub cpu: CpuMeter,
     pub dry_run: bool,
     pub started: Instant,
 }

@@ -8,6 +8,7 @@ use hugepaged_types::{
 };
 use tokio::task::spawn_blocking;
 
+use crate::cpu_meter::ActionClock;
 use crate::mailbox::Mailbox;
 
 /// What the executor keeps for one process.
@@ -61,16 +62,22 @@ pub struct Answer {
 
 pub struct Executor {
     pub backend: Arc<Backend>,
+    pub action_clock: ActionClock,
     pub replies: Mailbox<Answer>,
     pub frame_replies: Mailbox<FrameReply>,
 }
 
 impl Executor {
+    fn spawn(&self, is_monitoring: bool, work: impl FnOnce() + Send + 'static) {
+        let clock = self.action_clock.clone();
+        spawn_blocking(move || if is_monitoring { work() } else { clock.count(work) });
+    }
+
     pub fn submit(&self, id: ProcessId, handle: &mut Handle, request: Request) {
         let cancel = handle.cancel.insert(Cancel::default()).clone();
         let (identity, target) = (handle.identity, Arc::clone(&handle.target));
         let (backend, replies) = (Arc::clone(&self.backend), self.replies.clone());
-        spawn_blocking(move || {
+        self.spawn(request.is_monitoring(), move || {
             let opened = match target.get() {
                 Some(opened) => Ok(opened),
                 None => Target::open(identity).map(|opened| target.get_or_init(|| opened)),
@@ -102,7 +109,7 @@ impl Executor {
         let (object, cancel) = (Arc::clone(&handle.object), handle.cancel.clone());
         let mappers: Vec<_> = mappers.map(|mapper| Arc::clone(&mapper.target)).collect();
         let (backend, replies) = (Arc::clone(&self.backend), self.replies.clone());
-        spawn_blocking(move || {
+        self.spawn(request.is_monitoring(), move || {
             let targets: Vec<_> = mappers.iter().filter_map(|target| target.get()).collect();
             let reply = backend.execute_on_object(&object, &targets, &request, &cancel);
             replies.send(Answer { id, reply, mappings: None });
@@ -111,7 +118,7 @@ impl Executor {
 
     pub fn submit_frames(&self, request: FrameRequest) {
         let (backend, replies) = (Arc::clone(&self.backend), self.frame_replies.clone());
-        spawn_blocking(move || replies.send(backend.execute_on_frames(&request)));
+        self.spawn(false, move || _ = replies.send(backend.execute_on_frames(&request)));
     }
 
     /// Drops a process's THP override and its page-table replicas.
@@ -120,7 +127,7 @@ impl Executor {
             return;
         }
         let backend = Arc::clone(&self.backend);
-        spawn_blocking(move || {
+        self.spawn(false, move || {
             let Some(target) = handle.target.get() else { return };
             let execute = |request| backend.execute(target, &request, &Cancel::default());
             execute(Request::OverrideThp(Default::default()));

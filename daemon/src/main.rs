@@ -5,6 +5,7 @@
 mod args;
 mod context;
 mod control;
+mod cpu_meter;
 mod discovery;
 mod event_loop;
 mod executor;

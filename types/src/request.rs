@@ -89,6 +89,25 @@ pub enum Request {
     Prefault(Vec<Region>),
 }
 
+impl Request {
+    /// Whether the request is part of watching a process, as opposed to an action or its preparation.
+    pub fn is_monitoring(&self) -> bool {
+        matches!(
+            self,
+            Self::Scan { .. }
+                | Self::ClearAccessed(_)
+                | Self::ClearAccessedNoSplit(_)
+                | Self::ReadAccessed(_)
+                | Self::MeasureOverhead { .. }
+                | Self::StopCounting
+                | Self::FindPartial(_)
+                | Self::Locate { .. }
+                | Self::CountTables(_)
+                | Self::LocateVcpus
+        )
+    }
+}
+
 /// Overrides the host's THP settings for one process. The default overrides nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ThpOverride {

@@ -58,6 +58,8 @@ pub fn status(status: &Status) -> String {
     (0..).zip(&status.vcpu_groups).for_each(|(number, it)| line("group", vcpu_group(number, it)));
     let (managed, observed) = (status.managed_processes, status.observed_processes);
     line("processes", format!("{managed} managed, {observed} observed"));
+    let (monitoring, actions) = (status.monitoring_cpu_seconds, status.action_cpu_seconds);
+    line("cpu", format!("{monitoring:.1} s on monitoring, {actions:.1} s on actions"));
     line("huge", format!("{} of {}", size(status.huge_bytes), limit(status.max_huge_bytes)));
     let (promoted, added) = (size(status.promoted_bytes), size(status.added_rss_bytes));
     line("promoted", format!("{promoted}, adding {added} of RSS"));

@@ -31,6 +31,10 @@ pub struct Status {
     pub paused: bool,
     pub resumes_in_seconds: Option<f64>,
     pub uptime_seconds: u64,
+    /// The CPU time that counts against `sampling.max_cpu`.
+    pub monitoring_cpu_seconds: f64,
+    /// The CPU time of promotions, splits and moves.
+    pub action_cpu_seconds: f64,
     pub managed_processes: u64,
     pub observed_processes: u64,
     /// The huge memory of managed processes, whoever made the pages.

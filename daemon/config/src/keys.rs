@@ -5,8 +5,8 @@ use std::time::Duration;
 use toml::{Table, Value};
 
 use crate::values::{
-    Address, Count, Event, Events, Flag, Growth, HugeSize, OneOf, Optional, PathOrOff, PerSecond,
-    Percent, Period, Syntax, Text,
+    Address, Count, CpuShare, Event, Events, Flag, Growth, HugeSize, OneOf, Optional, PathOrOff,
+    PerSecond, Percent, Period, Syntax, Text,
 };
 use crate::{Config, FORMAT_VERSION, Rule};
 
@@ -55,6 +55,7 @@ pub(crate) const TABLES: &[(&str, &[Key<Config>])] = keys! {
     "sampler" => mechanisms.sampler: OneOf,
     "window" => settings.sampling.window: Period(millis(50)..=millis(60_000)),
     "steady_interval" => settings.sampling.steady_interval: Period(millis(500)..=millis(3_600_000)),
+    "max_cpu" => settings.sampling.max_cpu: CpuShare,
     "hot_pages" => settings.sampling.hot_pages: Count(1..=512),
     ["overhead"]
     "use_pmu" => mechanisms.use_pmu: Flag,

@@ -179,6 +179,20 @@ impl Syntax<Share> for Percent {
     }
 }
 
+pub(crate) struct CpuShare;
+
+impl Syntax<Share> for CpuShare {
+    fn read(&self, value: &Value) -> Result<Share, String> {
+        percentage(value, 100.0).filter(|share| *share >= Share::from_fraction(0.001)).ok_or_else(
+            || "expected a share of one core from \"0.1%\" to \"100%\", such as \"1%\"".into(),
+        )
+    }
+
+    fn show(&self, value: &Share) -> Option<Value> {
+        Percent.show(value)
+    }
+}
+
 pub(crate) struct Growth;
 
 impl Syntax<AddedRss> for Growth {

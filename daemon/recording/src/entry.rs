@@ -1,5 +1,7 @@
 //! What a recording holds. `wire/format.rs` declares how each type is stored.
 
+use std::time::Duration;
+
 use hugepaged_config::{ProcessInfo, Scope};
 use hugepaged_policy::{
     Action, Command, CompactionRequest, Event, Host, JobRequest, Notice, Pause,
@@ -91,6 +93,8 @@ pub enum Entry {
     Host(Host),
     Memory(Vec<MemoryReading>),
     Resized(ProcessId),
+    Idle(ProcessId, bool),
+    CpuUsed(Duration),
     Gone(ProcessId),
     Replied(ProcessId, Reply),
     FramesReplied(FrameReply),
@@ -118,6 +122,8 @@ impl Entry {
             Event::Host(host) => Self::Host(host),
             Event::Memory(readings) => Self::Memory(readings),
             Event::Resized(id) => Self::Resized(id),
+            Event::Idle(id, is_idle) => Self::Idle(id, is_idle),
+            Event::CpuUsed(used) => Self::CpuUsed(used),
             Event::Gone(id) => Self::Gone(id),
             Event::Replied(id, reply) => Self::Replied(id, reply),
             Event::FramesReplied(reply) => Self::FramesReplied(reply),
@@ -169,6 +175,9 @@ impl Entry {
                 _,
                 Reply::Promoted(results) | Reply::Demoted(results) | Reply::PartialSplit(results),
             ) => results.iter().filter_map(|result| result.outcome.ok()).all(fits),
+            Self::Replied(_, Reply::Growth(samples)) => {
+                samples.iter().all(|it| fits(it.resident) && it.zeroes.is_none_or(fits))
+            }
             Self::Replied(_, Reply::Zeroes(counts)) => {
                 counts.iter().filter_map(|count| count.pages.ok()).all(fits)
             }

@@ -103,6 +103,8 @@ pub fn status(cx: &Context, telemetry: &Telemetry) -> api::Status {
             Pause::No | Pause::UntilResumed => None,
         },
         uptime_seconds: cx.now().0.as_secs(),
+        monitoring_cpu_seconds: cx.cpu.monitoring.as_secs_f64(),
+        action_cpu_seconds: cx.cpu.actions.as_secs_f64(),
         managed_processes: cx.processes.count(Mode::Manage),
         observed_processes: cx.processes.count(Mode::Observe),
         huge_bytes: huge.0,

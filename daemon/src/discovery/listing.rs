@@ -1,60 +1,127 @@
 //! Lists the host's processes, and chooses which processes a scan reads.
+//!
+//! Reading a process in procfs takes up to 100 µs, and reading its CPU clock about 1 µs. Little
+//! changes about a process that does not run, so its clock decides when it is read.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::time::{Duration, Instant};
 
-/// Programs change their user and title as they start, and seldom later.
-pub const STARTUP_PERIOD: Duration = Duration::from_secs(10);
-/// While nothing is managed, a process that has finished starting is read only this often.
-const IDLE_REFRESH: Duration = Duration::from_secs(20);
-/// Reading one takes up to 60 µs, so a crowd costs 0.2% of a core.
-const REFRESH_PER_PROCESS: Duration = Duration::from_millis(30);
-/// So many are read at every scan.
-const FEW_PROCESSES: usize = 128;
+use nix::time::ClockId;
+use nix::unistd::Pid;
+
+/// A process is busy while it uses a hundredth of a core, and for this long after.
+const BUSY_HOLD_TIME: Duration = Duration::from_secs(5);
+const BUSY_DIVISOR: u32 = 100;
+
+/// How many processes a scan reads, besides those that are new, gone, or have just turned busy.
+#[derive(Clone, Copy)]
+pub struct Quota {
+    /// Of those that have run since they were read.
+    running: usize,
+    /// Of the other tracked ones. Another process can still move them to a cgroup, or reclaim them.
+    asleep: usize,
+}
+
+impl Quota {
+    pub const MANAGING: Self = Self { running: 64, asleep: 32 };
+    pub const OBSERVING: Self = Self { running: 12, asleep: 4 };
+}
+
+struct Listed {
+    /// As of the last scan. `None` once the process has gone.
+    cpu_time: Option<Duration>,
+    /// When it was last read, and its CPU time then. `None` asks for a read.
+    last_read: Option<(Instant, Option<Duration>)>,
+    busy_at: Instant,
+    listed_at: Instant,
+}
+
+impl Listed {
+    fn is_idle(&self) -> bool {
+        self.listed_at - self.busy_at >= BUSY_HOLD_TIME
+    }
+
+    fn update(&mut self, cpu_time: Option<Duration>, now: Instant) {
+        let used = cpu_time.zip(self.cpu_time).and_then(|(now, before)| now.checked_sub(before));
+        // A clock that has gone, or has gone back, belongs to a process that has exited.
+        if used.is_none_or(|used| used * BUSY_DIVISOR > now - self.listed_at) {
+            if used.is_none() || self.is_idle() {
+                self.last_read = None;
+            }
+            self.busy_at = now;
+        }
+        self.cpu_time = cpu_time;
+        self.listed_at = now;
+    }
+}
 
 #[derive(Default)]
-pub struct Listing {
-    first_seen: HashMap<i32, Instant>,
-    all_read_at: Option<Instant>,
-}
+pub struct Listing(BTreeMap<i32, Listed>);
 
 pub fn pids() -> impl Iterator<Item = i32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
+/// Of all the process's threads. This needs no privilege, and takes no lock of its memory.
+pub fn cpu_time(pid: i32) -> Option<Duration> {
+    Some(ClockId::pid_cpu_clock_id(Pid::from_raw(pid)).ok()?.now().ok()?.into())
+}
+
 impl Listing {
-    /// Splits the PIDs into those to read now, and those to take as unchanged.
+    /// Takes each PID with its CPU time. Returns those to read now, and those to take as unchanged.
     pub fn partition(
         &mut self,
-        pids: impl Iterator<Item = i32>,
-        is_idle: bool,
+        processes: impl Iterator<Item = (i32, Option<Duration>)>,
+        is_tracked: impl Fn(i32) -> bool,
+        quota: Quota,
         now: Instant,
-    ) -> (Vec<i32>, Vec<i32>) {
-        self.first_seen =
-            pids.map(|pid| (pid, self.first_seen.get(&pid).copied().unwrap_or(now))).collect();
-        let refresh = match self.first_seen.len() {
-            _ if is_idle => IDLE_REFRESH,
-            ..=FEW_PROCESSES => Duration::ZERO,
-            count => REFRESH_PER_PROCESS.mul_f64(count as f64).min(IDLE_REFRESH),
-        };
-        let reads_all = self.all_read_at.is_none_or(|at| now - at >= refresh);
-        if reads_all {
-            self.all_read_at = Some(now);
+    ) -> (Vec<i32>, BTreeSet<i32>) {
+        for (pid, cpu_time) in processes {
+            let new = Listed { cpu_time, last_read: None, busy_at: now, listed_at: now };
+            self.0.entry(pid).and_modify(|listed| listed.update(cpu_time, now)).or_insert(new);
         }
-        self.first_seen
-            .keys()
-            .partition(|pid| reads_all || now - self.first_seen[pid] < STARTUP_PERIOD)
+        self.0.retain(|_, listed| listed.listed_at == now);
+
+        let (mut due, mut running, mut asleep) = (Vec::new(), Vec::new(), Vec::new());
+        for (&pid, listed) in &self.0 {
+            match listed.last_read {
+                None => due.push(pid),
+                Some((at, cpu_time)) if cpu_time != listed.cpu_time => running.push((at, pid)),
+                Some((at, _)) if is_tracked(pid) => asleep.push((at, pid)),
+                Some(_) => {}
+            }
+        }
+        for (mut waiting, quota) in [(running, quota.running), (asleep, quota.asleep)] {
+            if waiting.len() > quota {
+                waiting.select_nth_unstable(quota);
+            }
+            due.extend(waiting.iter().take(quota).map(|&(_, pid)| pid));
+        }
+        let mut unchanged: BTreeSet<_> = self.0.keys().copied().collect();
+        for pid in &due {
+            unchanged.remove(pid);
+            self.0.entry(*pid).and_modify(|listed| listed.last_read = Some((now, listed.cpu_time)));
+        }
+        (due, unchanged)
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn is_idle(&self, pid: i32) -> bool {
+        self.0.get(&pid).is_some_and(Listed::is_idle)
     }
 
     pub fn read_all_next(&mut self) {
-        self.all_read_at = None;
+        self.0.values_mut().for_each(|listed| listed.last_read = None);
     }
 
-    /// Has a process read at every scan again, because it is expected to change soon.
-    pub fn treat_as_new(&mut self, pid: i32) {
-        self.first_seen.remove(&pid);
+    /// Has the next scan read a process, whether or not it runs.
+    pub fn read_next(&mut self, pid: i32) {
+        self.0.entry(pid).and_modify(|listed| listed.last_read = None);
     }
 }
 
@@ -62,37 +129,84 @@ impl Listing {
 mod tests {
     use super::*;
 
-    #[test]
-    fn an_idle_daemon_reads_newcomers_at_once_and_the_rest_seldom() {
-        let (mut listing, start) = (Listing::default(), Instant::now());
-        let mut read = |pids: &[i32], is_idle, second| {
-            let now = start + Duration::from_secs(second);
-            let (mut read, skipped) = listing.partition(pids.iter().copied(), is_idle, now);
-            assert_eq!(read.len() + skipped.len(), pids.len());
-            read.sort_unstable();
-            read
-        };
-        assert_eq!(read(&[1, 2], true, 0), [1, 2]);
-        assert_eq!(read(&[1, 2, 3], true, 12), [3]);
-        assert_eq!(read(&[1, 3], true, 14), [3]);
-        assert_eq!(read(&[1, 2, 3], true, 16), [2, 3]);
-        assert_eq!(read(&[1, 2, 3], true, 20), [1, 2, 3]);
-        assert_eq!(read(&[1, 2, 3], true, 30), [0; 0]);
-        assert_eq!(read(&[1, 2, 3], false, 32), [1, 2, 3]);
+    const QUOTA: Quota = Quota { running: 3, asleep: 2 };
+
+    /// Processes below 100 are tracked. A scan comes each second.
+    struct Host {
+        listing: Listing,
+        clocks: BTreeMap<i32, Option<Duration>>,
+        now: Instant,
+    }
+
+    impl Host {
+        fn new(pids: impl Iterator<Item = i32>) -> Self {
+            let clocks: BTreeMap<_, _> =
+                pids.map(|pid| (pid, Some(Duration::from_secs(1)))).collect();
+            let mut host = Self { listing: Listing::default(), clocks, now: Instant::now() };
+            assert_eq!(host.scan().len(), host.clocks.len());
+            host
+        }
+
+        fn run(&mut self, pid: i32, micros: u64) {
+            let clock = self.clocks.get_mut(&pid).unwrap();
+            *clock = clock.map(|time| time + Duration::from_micros(micros));
+        }
+
+        fn scan(&mut self) -> Vec<i32> {
+            self.now += Duration::from_secs(1);
+            let clocks = self.clocks.clone().into_iter();
+            let (mut due, unchanged) =
+                self.listing.partition(clocks, |pid| pid < 100, QUOTA, self.now);
+            assert_eq!(due.len() + unchanged.len(), self.clocks.len());
+            due.sort_unstable();
+            due
+        }
     }
 
     #[test]
-    fn a_crowd_is_read_seldom_and_a_newcomer_to_it_at_once() {
-        let (mut listing, start) = (Listing::default(), Instant::now());
-        let read = |listing: &mut Listing, count, second| {
-            listing.partition(0..count, false, start + Duration::from_secs(second)).0.len()
+    fn sleepers_are_read_in_turns_and_untracked_ones_only_once_they_run() {
+        let mut host = Host::new((1..=5).chain(100..200));
+        assert_eq!([host.scan(), host.scan(), host.scan()], [[1, 2], [3, 4], [1, 5]]);
+        host.run(150, 1);
+        assert_eq!(host.scan(), [2, 3, 150]);
+    }
+
+    #[test]
+    fn a_process_that_ran_briefly_is_not_starved_by_busy_ones() {
+        let mut host = Host::new(100..=106);
+        host.run(106, 1);
+        let mut scan = || {
+            (100..106).for_each(|pid| host.run(pid, 900_000));
+            host.scan()
         };
-        let steps = [(500, 0), (500, 20), (500, 22), (501, 24), (501, 36), (501, 38)];
-        assert_eq!(
-            steps.map(|(n, second)| read(&mut listing, n, second)),
-            [500, 500, 0, 1, 501, 0]
-        );
-        listing.read_all_next();
-        assert_eq!(read(&mut listing, 501, 39), 501);
+        assert_eq!([scan(), scan(), scan()], [[100, 101, 102], [103, 104, 105], [100, 101, 106]]);
+    }
+
+    #[test]
+    fn whatever_is_new_gone_or_newly_busy_is_read_at_once_in_a_crowd() {
+        let mut host = Host::new(100..1000);
+        let mut tick = |change: &dyn Fn(&mut Host)| {
+            (100..1000).for_each(|pid| host.run(pid, 50));
+            change(&mut host);
+            let due = host.scan().into_iter().filter(|&pid| pid >= 900).collect::<Vec<_>>();
+            (due, host.listing.is_idle(900))
+        };
+        let quiet: Vec<_> = (0..5).map(|_| tick(&|_| ())).collect();
+        assert_eq!(quiet[3..], [(vec![], false), (vec![], true)]);
+        let change = |host: &mut Host| {
+            host.run(900, 20_000);
+            host.clocks.extend([(901, None), (902, Some(Duration::ZERO)), (1000, None)]);
+            host.listing.read_next(903);
+        };
+        assert_eq!(tick(&change), (vec![900, 901, 902, 903, 1000], false));
+    }
+
+    #[test]
+    fn a_process_s_clock_runs_until_it_has_gone() {
+        let mut child = std::process::Command::new("true").spawn().unwrap();
+        let pid = child.id().cast_signed();
+        assert!(cpu_time(pid).is_some());
+        child.wait().unwrap();
+        assert_eq!(cpu_time(pid), None);
     }
 }

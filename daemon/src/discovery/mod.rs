@@ -3,6 +3,7 @@
 mod descendants;
 mod description;
 mod listing;
+mod pace;
 mod scanner;
 mod tree;
 

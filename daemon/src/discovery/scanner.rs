@@ -1,27 +1,27 @@
 //! The discovery thread: scans procfs, and reports what has changed since the last scan.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{mem, thread};
 
 use hugepaged_config::Scope;
 use hugepaged_kernel::claims::Claims;
 use hugepaged_kernel::{Identity, exit};
-use hugepaged_types::{Bytes, ProcessId};
+use hugepaged_types::{Bytes, ProcessId, Share};
 use procfs::process::Stat;
 use tokio::net::unix::pipe;
 
 use super::description::{self, CmdlineRead, Describer, Description};
-use super::listing::{self, Listing, STARTUP_PERIOD};
-use super::tree::ProcessTree;
+use super::listing::{self, Listing, Quota};
+use super::pace::{Pace, STARTUP_PERIOD};
+use super::tree::{ProcessTree, children_of};
+use crate::cpu_meter::timed;
 use crate::mailbox::Mailbox;
 
 /// A smaller process cannot fill one huge page.
 const MIN_RESIDENT: Bytes = Bytes::REGION;
-const FIRST_INTERVAL: Duration = Duration::from_millis(10);
-const STARTUP_INTERVAL: Duration = Duration::from_millis(100);
 const DESCRIPTION_MAX_AGE: Duration = Duration::from_secs(30);
 /// Each read of a command line that hangs keeps a thread, and a scoped run has few.
 const SCOPED_HUNG_READS: usize = 4;
@@ -35,6 +35,8 @@ pub enum Change {
         description: Box<Description>,
     },
     Resized(ProcessId, Bytes),
+    /// Whether it has stopped using CPU time. This may be repeated.
+    Idle(ProcessId, bool),
     Gone(ProcessId),
 }
 
@@ -51,7 +53,8 @@ pub struct Scan {
 enum Command {
     Scan,
     Forget(ProcessId),
-    Idle(bool),
+    Managing(bool),
+    Budget(Share),
     SharesMemory(i32, bool),
 }
 
@@ -89,8 +92,13 @@ impl Discovery {
     }
 
     /// While no process is managed, changes may be noticed later.
-    pub fn set_idle(&self, is_idle: bool) {
-        let _ = self.0.send(Command::Idle(is_idle));
+    pub fn set_managing(&self, is_managing: bool) {
+        let _ = self.0.send(Command::Managing(is_managing));
+    }
+
+    /// `budget` is the share of a core for all monitoring.
+    pub fn set_budget(&self, budget: Share) {
+        let _ = self.0.send(Command::Budget(budget));
     }
 
     /// The forks of a process with shared memory map that too, so they count however small they are.
@@ -110,6 +118,8 @@ struct KnownProcess {
     found_at: Instant,
     comm: String,
     resident: Bytes,
+    /// As last reported.
+    is_idle: bool,
     description: Option<(Description, Instant)>,
     cmdline: CmdlineRead,
 }
@@ -119,7 +129,7 @@ struct Scanner {
     tree: Option<ProcessTree>,
     claims: Option<Claims>,
     listing: Listing,
-    is_idle: bool,
+    pace: Pace,
     known: HashMap<i32, KnownProcess>,
     sharing_memory: HashSet<i32>,
     generation: u64,
@@ -134,8 +144,7 @@ impl Scanner {
         }
         let started = Instant::now();
         loop {
-            let scan_started = Instant::now();
-            let scan = self.scan();
+            let (scan, cost) = timed(|| self.scan());
             if scan.all_exited {
                 // The daemon exits on this message, and the subscription to forks must end first.
                 drop(self);
@@ -147,16 +156,9 @@ impl Scanner {
             if has_changes && !mailbox.send(scan) {
                 return;
             }
-            let interval = match self.tree {
-                // A short job gains only if its growth is seen at once.
-                Some(_) if started.elapsed() < STARTUP_PERIOD => {
-                    (started.elapsed() / 4).clamp(FIRST_INTERVAL, STARTUP_INTERVAL)
-                }
-                Some(_) if !self.is_idle => Duration::from_millis(500),
-                _ => Duration::from_secs(2),
-            };
-            // Spend no more than 2% of a core, however many processes there are.
-            if !self.wait(inbox, interval.max(scan_started.elapsed() * 50).min(interval * 10)) {
+            let scoped_for = self.tree.is_some().then(|| started.elapsed());
+            let interval = self.pace.interval_after(cost, self.listing.len(), scoped_for);
+            if !self.wait(inbox, interval) {
                 return;
             }
         }
@@ -168,8 +170,12 @@ impl Scanner {
         loop {
             match inbox.recv_timeout(duration.saturating_sub(began.elapsed())) {
                 Ok(Command::Forget(id)) => self.forget(id),
-                Ok(Command::Idle(is_idle)) => self.is_idle = is_idle,
-                Ok(Command::SharesMemory(pid, true)) => _ = self.sharing_memory.insert(pid),
+                Ok(Command::Managing(is_managing)) => self.pace.is_managing = is_managing,
+                Ok(Command::Budget(budget)) => self.pace.budget = budget,
+                Ok(Command::SharesMemory(pid, true)) => {
+                    self.sharing_memory.insert(pid);
+                    children_of(pid).into_iter().for_each(|child| self.listing.read_next(child));
+                }
                 Ok(Command::SharesMemory(pid, false)) => _ = self.sharing_memory.remove(&pid),
                 Ok(Command::Scan) => {
                     self.listing.read_all_next();
@@ -184,19 +190,30 @@ impl Scanner {
     fn forget(&mut self, id: ProcessId) {
         if self.known.get(&id.pid).is_some_and(|known| known.id == id) {
             self.known.remove(&id.pid);
-            self.listing.treat_as_new(id.pid);
+            self.listing.read_next(id.pid);
         }
     }
 
-    fn scan(&mut self) -> Scan {
-        let mut earlier = mem::take(&mut self.known);
-        let (due, unchanged) = match &self.tree {
-            Some(tree) => self.listing.partition(tree.pids(), false, Instant::now()),
-            None => self.listing.partition(listing::pids(), self.is_idle, Instant::now()),
+    /// Returns the PIDs to read, and those to take as unchanged.
+    fn list(&mut self) -> (Vec<i32>, BTreeSet<i32>) {
+        let pids: Vec<_> = match &self.tree {
+            Some(tree) => tree.pids().collect(),
+            None => listing::pids().collect(),
         };
-        self.known.extend(unchanged.iter().filter_map(|pid| earlier.remove_entry(pid)));
+        let clocks = pids.into_iter().map(|pid| (pid, listing::cpu_time(pid)));
+        let is_scoped = self.tree.is_some();
+        let quota =
+            if is_scoped || self.pace.is_managing { Quota::MANAGING } else { Quota::OBSERVING };
+        let is_tracked = |pid| is_scoped || self.known.contains_key(&pid);
+        self.listing.partition(clocks, is_tracked, quota, Instant::now())
+    }
+
+    fn scan(&mut self) -> Scan {
+        let (due, unchanged) = self.list();
+        let mut earlier: HashMap<_, _> =
+            self.known.extract_if(|pid, _| !unchanged.contains(pid)).collect();
         let mut stats = match &mut self.tree {
-            Some(tree) => tree.update(&unchanged.into_iter().collect(), self.claims.as_ref()),
+            Some(tree) => tree.update(&unchanged, self.claims.as_ref()),
             None => due.into_iter().filter_map(|pid| Identity::read_stat(pid).ok()).collect(),
         };
         let all_exited = self.tree.as_ref().is_some_and(ProcessTree::has_ended);
@@ -219,11 +236,17 @@ impl Scanner {
                 self.refresh(&mut known, stat, &mut changes);
                 self.known.insert(identity.pid, known);
             } else {
-                self.listing.treat_as_new(stat.pid);
+                self.listing.read_next(stat.pid);
                 changes.extend(known.description.map(|_| Change::Gone(known.id)));
             }
         }
         changes.extend(earlier.values().map(|known| Change::Gone(known.id)));
+        for (&pid, known) in &mut self.known {
+            if known.is_idle != self.listing.is_idle(pid) {
+                known.is_idle = !known.is_idle;
+                changes.push(Change::Idle(known.id, known.is_idle));
+            }
+        }
         Scan { changes, all_exited, oldest, has_left_stderr }
     }
 
@@ -244,6 +267,7 @@ impl Scanner {
             found_at: Instant::now(),
             comm: String::new(),
             resident: Bytes::ZERO,
+            is_idle: false,
             description: None,
             cmdline: CmdlineRead::default(),
         })
@@ -278,6 +302,10 @@ impl Scanner {
             }
             known.description = Some((description, Instant::now()));
             known.comm = stat.comm;
+            // The engine may not have known the process yet, as while it was ignored.
+            changes.extend(known.is_idle.then_some(Change::Idle(known.id, true)));
+        } else if is_due {
+            self.listing.read_next(stat.pid);
         }
         let resident = Bytes::pages(stat.rss);
         if is_new || resident.0.abs_diff(known.resident.0) >= Bytes::REGION.0 {

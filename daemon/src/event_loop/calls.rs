@@ -95,6 +95,7 @@ impl Daemon {
         processes.extend(self.cx.objects.iter().filter_map(settings_of));
         let settings = Settings { dry_run: self.cx.dry_run, ..config.settings.clone() };
         self.telemetry.action_counts.keep_rules(&config.rules);
+        self.discovery.set_budget(config.settings.sampling.max_cpu);
         self.cx.config = config;
         self.step(Event::Configured { settings, processes });
         self.cx.objects.all_mappers_changed();

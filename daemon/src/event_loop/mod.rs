@@ -21,6 +21,7 @@ use tokio::sync::mpsc;
 
 use crate::context::Context;
 use crate::control::{self, Call, Jobs, PauseFile, Reloads};
+use crate::cpu_meter::CpuMeter;
 use crate::discovery::{Discovery, ProcessTree};
 use crate::executor::Executor;
 use crate::guest_channel::{Downlink, GuestMessage, Received, Uplink};
@@ -76,9 +77,11 @@ impl Daemon {
         let is_service = parts.tree.is_none();
         let scans = Mailbox::new(&queue, Self::on_scan);
         let configs = Mailbox::new(&queue, Self::on_config_read);
+        let cpu = CpuMeter::default();
         let mut daemon = Self {
             executor: Executor {
                 backend: Arc::clone(&parts.backend),
+                action_clock: cpu.action_clock.clone(),
                 replies: Mailbox::new(&queue, Self::on_reply),
                 frame_replies: Mailbox::new(&queue, Self::on_frame_reply),
             },
@@ -106,6 +109,7 @@ impl Daemon {
                 processes: parts.processes,
                 objects: ObjectTable::default(),
                 host_thp: ThpMode::read(Path::new("/")).ok(),
+                cpu,
                 dry_run: parts.dry_run,
                 started: Instant::now(),
             },
@@ -234,9 +238,10 @@ impl Daemon {
         self.cx.host_thp = readings.thp;
         self.update_host(readings.is_reclaiming_to_swap);
         self.step(Event::Memory(readings.memory));
+        let used = self.cx.cpu.update();
+        self.step(Event::CpuUsed(used));
         health_checks::limits(&mut self.telemetry.health, readings.unreadable);
-        health_checks::processes(&mut self.telemetry.health, &self.cx);
-        self.telemetry.update_summary(&self.cx);
+        self.telemetry.review_processes_if_due(&self.cx);
         self.poll_uplink();
         self.telemetry.log_digest_if_due();
     }

@@ -22,6 +22,8 @@ impl Daemon {
                     self.matcher.enqueue(id, Candidate { identity, scope, description });
                 }
                 Change::Resized(id, resident) => self.resize(id, resident),
+                Change::Idle(id, is_idle) if self.cx.engine.is_idle(id) == is_idle => {}
+                Change::Idle(id, is_idle) => self.step(Event::Idle(id, is_idle)),
                 Change::Gone(id) => {
                     if let Some(entry) = self.forget(id, Event::Gone(id)) {
                         // The process may live on, claimed by a scoped run.
@@ -137,7 +139,7 @@ impl Daemon {
 
     /// Tells discovery whether any process is managed, and the monitor which cgroups to read.
     pub(super) fn update_watchers(&mut self) {
-        self.discovery.set_idle(self.cx.processes.in_mode(Mode::Manage).next().is_none());
+        self.discovery.set_managing(self.cx.processes.in_mode(Mode::Manage).next().is_some());
         if let Some(cgroups) = self.cx.processes.update_watched(self.jobs.processes()) {
             self.monitor.watch(cgroups);
         }

@@ -95,6 +95,10 @@ impl ProcessTable {
         self.iter().filter(move |(_, entry)| entry.mode() == mode)
     }
 
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
     pub fn count(&self, mode: Mode) -> u64 {
         self.in_mode(mode).count() as u64
     }

@@ -9,8 +9,10 @@ mod metrics;
 mod recorder;
 mod summary;
 
+use std::time::Duration;
+
 use hugepaged_api::Text;
-use hugepaged_policy::Notice;
+use hugepaged_policy::{Notice, Time};
 use hugepaged_types::Span;
 
 pub use action_log::unix_time;
@@ -24,6 +26,9 @@ pub use summary::Summary;
 use crate::context::Context;
 use crate::health::{Health, HealthCondition};
 
+/// A review takes about 2 µs for each process, so this keeps it to 0.1% of a core.
+const REVIEW_INTERVAL_PER_PROCESS: Duration = Duration::from_millis(2);
+
 #[derive(Default)]
 pub struct Telemetry {
     pub health: Health,
@@ -35,6 +40,7 @@ pub struct Telemetry {
     pub summary: Option<Summary>,
     /// Only the service has a digest.
     digest: Option<Digest>,
+    reviewed_at: Time,
 }
 
 impl Telemetry {
@@ -107,6 +113,16 @@ impl Telemetry {
 
     pub fn render_metrics(&self, cx: &Context, table_pool_blocks: u64) -> String {
         metrics::render(cx, &self.metrics, &self.action_counts, &self.health, table_pool_blocks)
+    }
+
+    /// Updates what depends on every process: some health conditions, and the summary.
+    pub fn review_processes_if_due(&mut self, cx: &Context) {
+        let interval = REVIEW_INTERVAL_PER_PROCESS.mul_f64(cx.processes.len() as f64);
+        if cx.now().since(self.reviewed_at) >= interval {
+            self.reviewed_at = cx.now();
+            health_checks::processes(&mut self.health, cx);
+            self.update_summary(cx);
+        }
     }
 
     pub fn update_summary(&mut self, cx: &Context) {

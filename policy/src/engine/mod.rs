@@ -63,6 +63,10 @@ impl Engine {
         self.scheduler.processes.get(&id).is_some_and(|process| process.unreachable)
     }
 
+    pub fn is_idle(&self, id: ProcessId) -> bool {
+        self.scheduler.processes.get(&id).is_some_and(|process| process.is_idle)
+    }
+
     pub fn is_guest(&self, id: ProcessId) -> bool {
         self.scheduler.processes.get(&id).is_some_and(|process| process.guest.is_some())
     }
@@ -123,6 +127,11 @@ fn handle(event: Event, scheduler: &mut Scheduler) {
         Event::Resized(id) => {
             scheduler.announce(Change::Resized(id));
             scheduler.announce(Change::Regions(id));
+        }
+        Event::Idle(id, is_idle) => scheduler.set_idle(id, is_idle),
+        Event::CpuUsed(used) => {
+            host.cpu.spend(used, now);
+            scheduler.follow_crowd();
         }
         Event::Gone(id) => scheduler.remove(id),
         Event::Replied(id, reply) => scheduler.take_reply(id, &reply),

@@ -32,6 +32,8 @@ pub(super) struct Scheduler {
     pub host_tasks: HostTasks,
     pub out: Outbox,
     timers: BTreeSet<(Time, ProcessId)>,
+    /// The longest wait that a crowd has imposed on the busy processes since they were last woken.
+    longest_interval: Duration,
 }
 
 fn due_of(task: &dyn ProcessTask, process: &ProcessState, host: &HostState) -> Option<Time> {
@@ -49,9 +51,9 @@ impl Scheduler {
 
     pub fn add(&mut self, id: ProcessId) -> &mut ProcessState {
         self.entries.entry(id).or_insert_with(|| {
+            self.host.cpu.busy_processes += 1;
             Box::new(Entry { tasks: ProcessTasks::new(id, self.host.now), asker: 0, timer: None })
         });
-        self.host.process_count = self.entries.len();
         self.processes
             .entry(id)
             .or_insert_with(|| Box::new(ProcessState { id, ..Default::default() }))
@@ -59,12 +61,36 @@ impl Scheduler {
 
     pub fn remove(&mut self, id: ProcessId) {
         self.cancel(id, |_| true);
-        self.processes.remove(&id);
+        if let Some(process) = self.processes.remove(&id) {
+            *self.host.cpu.count_of(process.is_idle) -= 1;
+        }
         if let Some(time) = self.entries.remove(&id).and_then(|entry| entry.timer) {
             self.timers.remove(&(time, id));
         }
-        self.host.process_count = self.entries.len();
         self.announce(Change::Exited(id));
+    }
+
+    pub fn set_idle(&mut self, id: ProcessId, is_idle: bool) {
+        let Some(process) = self.processes.get_mut(&id) else { return };
+        let was_idle = mem::replace(&mut process.is_idle, is_idle);
+        *self.host.cpu.count_of(was_idle) -= 1;
+        *self.host.cpu.count_of(is_idle) += 1;
+        if was_idle && !is_idle {
+            self.announce(Change::Regions(id));
+        }
+    }
+
+    /// Wakes the busy processes if the long waits that they were given in a crowd no longer apply.
+    pub fn follow_crowd(&mut self) {
+        let interval = self.host.cpu.crowded_interval(false);
+        let usual = interval.max(self.host.settings.sampling.steady_interval);
+        if self.longest_interval > usual * 2 {
+            self.longest_interval = Duration::ZERO;
+            let busy = self.processes.values().filter(|process| !process.is_idle);
+            let ids: Vec<_> = busy.map(|process| process.id).collect();
+            ids.into_iter().for_each(|id| self.announce(Change::Regions(id)));
+        }
+        self.longest_interval = self.longest_interval.max(interval);
     }
 
     /// An ignored process is kept until the kernel has nothing of ours left for it.

@@ -36,6 +36,10 @@ pub enum Event {
     },
     /// The process's RSS has changed, so a scan is worthwhile.
     Resized(ProcessId),
+    /// Whether the process has stopped using CPU time. A new process counts as busy.
+    Idle(ProcessId, bool),
+    /// The daemon has used this much CPU time on anything but actions, since the last such event.
+    CpuUsed(Duration),
     Gone(ProcessId),
     Replied(ProcessId, Reply),
     FramesReplied(FrameReply),

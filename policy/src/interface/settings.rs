@@ -59,6 +59,9 @@ pub struct Sampling {
     /// A region is hot when this many of its pages are touched in one window.
     #[default(8)]
     pub hot_pages: u16,
+    /// The share of one core for discovery, scans and sampling together.
+    #[default(Share::percent(1))]
+    pub max_cpu: Share,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, SmartDefault)]

@@ -4,13 +4,12 @@ use std::time::Duration;
 
 use hugepaged_types::{Bytes, NodeSet};
 
+use super::cpu_budget::CpuBudget;
 use super::headroom::Headroom;
+use super::process::ProcessState;
 use super::vcpu_groups::VcpuGroups;
 use crate::interface::{FaultChoice, GroupSource, Host, Pause, Settings};
 use crate::time::{Backoff, Rate, Time};
-
-/// Stretches the steady interval, so that scans take about 1% of a core however many there are.
-const INTERVAL_PER_PROCESS: Duration = Duration::from_millis(20);
 
 #[derive(Debug, Default)]
 pub(crate) struct HostState {
@@ -18,7 +17,7 @@ pub(crate) struct HostState {
     pub settings: Settings,
     pub kernel: Host,
     pub pause: Pause,
-    pub process_count: usize,
+    pub cpu: CpuBudget,
     pub headroom: Headroom,
     /// The copying for promotions and evacuations, whoever asks for it.
     pub rate: Rate,
@@ -40,6 +39,7 @@ pub(crate) struct HostState {
 
 impl HostState {
     pub fn configure(&mut self, settings: Settings) {
+        self.cpu.set(settings.sampling.max_cpu);
         self.rate.set(settings.promotion.bytes_per_second);
         self.zeroing_rate.set(settings.promotion.zeroed_per_second);
         self.coalescing_rate.set(settings.coalesce.bytes_per_second);
@@ -62,14 +62,9 @@ impl HostState {
         !self.settings.dry_run && !self.is_paused()
     }
 
-    /// The longest time between two scans of a process.
-    pub fn steady_interval(&self) -> Duration {
-        self.settings.sampling.steady_interval.max(self.crowded_interval())
-    }
-
-    /// The shortest interval at which every process could be scanned within the CPU budget.
-    pub fn crowded_interval(&self) -> Duration {
-        INTERVAL_PER_PROCESS * u32::try_from(self.process_count).unwrap_or(u32::MAX)
+    /// The time between two scans of the process while it does not change.
+    pub fn steady_interval(&self, process: &ProcessState) -> Duration {
+        self.settings.sampling.steady_interval.max(self.cpu.crowded_interval(process.is_idle))
     }
 
     pub fn builds_gigantic(&self) -> bool {

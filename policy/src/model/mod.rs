@@ -1,6 +1,7 @@
 //! What the engine knows about the host and each process. Tasks read and update it; it asks for nothing.
 
 mod added_rss;
+mod cpu_budget;
 mod front;
 mod gigabytes;
 mod growth;

@@ -36,6 +36,8 @@ pub(crate) struct ProcessState {
     pub requests: RequestQueue,
     /// The last request for its pages failed as a whole.
     pub unreachable: bool,
+    /// It has used next to no CPU time lately.
+    pub is_idle: bool,
 
     pub footprint: Footprint,
     pub regions: RegionTable,

@@ -53,9 +53,10 @@ impl ProcessTask for LayoutReader {
         let has_changed = (self.sizes.iter().zip(sizes_of(process)))
             .any(|(then, now)| then.0.abs_diff(now.0) >= Bytes::REGION.0.max(anonymous.0 / 64));
         let wait = if has_changed {
-            SETTLE.max(host.steady_interval() / 2).max(DUTY.idle_after(self.cost))
+            SETTLE.max(host.steady_interval(process) / 2).max(DUTY.idle_after(self.cost))
         } else {
-            (host.steady_interval() * STEADY_INTERVALS).max(STEADY_DUTY.idle_after(self.cost))
+            (host.steady_interval(process) * STEADY_INTERVALS)
+                .max(STEADY_DUTY.idle_after(self.cost))
         };
         layout.wanted_at.into_iter().chain([ended_at + wait]).min()
     }

@@ -134,7 +134,11 @@ impl ProcessTask for OverheadMeter {
             out.announce(Change::FirstOverhead);
         }
         let measurement = if let Reply::Measured(it) = done.reply { Some(it) } else { None };
-        self.record(measurement, &process.regions, &mut process.mmu, host);
+        let steady = host.steady_interval(process);
+        if self.record(measurement, &process.regions, &mut process.mmu, host) {
+            let is_settling = process.mmu.readings < QUICK_READINGS;
+            self.due = host.now + if is_settling { QUICK_INTERVAL } else { steady };
+        }
         process.mmu.has_min_overhead =
             process.mmu.without_huge() >= Some(host.min_overhead(process));
     }
@@ -145,14 +149,14 @@ impl OverheadMeter {
         Self { random: fastrand::Rng::with_seed(seed), ..Self::default() }
     }
 
-    /// `None` stands for a failed request.
+    /// `None` stands for a failed request. Returns false if the probe must be repeated at once.
     fn record(
         &mut self,
         measurement: Option<&Measurement>,
         regions: &RegionTable,
         mmu: &mut MmuLoad,
         host: &HostState,
-    ) {
+    ) -> bool {
         let cycles_per_walk = f64::from(host.settings.promotion.cycles_per_walk);
         mmu.is_counting |= matches!(measurement, Some(Measurement::Counted { .. }));
         match measurement {
@@ -168,9 +172,9 @@ impl OverheadMeter {
             Some(Measurement::Probed(samples)) => {
                 if let Some(traffic) = Traffic::of(samples) {
                     if traffic.touched_share > 0.9 && self.window > MIN_WINDOW {
-                        // Too many bits were set to tell a rate, so try again at once.
+                        // Too many bits were set to tell a rate.
                         self.window = (self.window / 4).max(MIN_WINDOW);
-                        return;
+                        return false;
                     }
                     if traffic.touched_share < 0.02 {
                         self.window = (self.window * 2).min(MAX_WINDOW);
@@ -183,8 +187,7 @@ impl OverheadMeter {
             Some(Measurement::Counted { .. }) | None => {}
         }
         mmu.readings = mmu.readings.saturating_add(1);
-        let is_settling = mmu.readings < QUICK_READINGS;
-        self.due = host.now + if is_settling { QUICK_INTERVAL } else { host.steady_interval() };
+        true
     }
 
     fn cpus_in_walks(

@@ -31,9 +31,8 @@ const READS_PER_WINDOW: u32 = 5;
 const FAST_INTERVAL: Duration = Duration::from_millis(100);
 /// Past this age, a process that keeps changing is scanned less often.
 const YOUTH: Duration = Duration::from_secs(30);
-/// Scans use at most 10% of a core while a process changes, and 0.5% once it is steady.
+/// Scans use at most 10% of a core while a process changes and the CPU budget has credit.
 const FAST_DUTY: DutyCycle = DutyCycle(10);
-const STEADY_DUTY: DutyCycle = DutyCycle(200);
 /// A process with no region, such as a mere mapper of a segment, is woken when its RSS changes.
 const EMPTY_SLOWDOWN: u32 = 8;
 /// A scan that took longer was blocked, not busy.
@@ -233,8 +232,15 @@ impl Sampler {
     fn end_pass(&mut self, process: &mut ProcessState, host: &HostState) {
         let fast = self.fast_interval(process, host);
         let is_empty = process.regions.len() == 0 && !process.id.is_object();
-        let fast = if is_empty { fast.max(host.crowded_interval() * EMPTY_SLOWDOWN) } else { fast };
-        let steady = host.steady_interval().max(fast).max(STEADY_DUTY.idle_after(self.cost));
+        let floor = match (process.is_idle, is_empty) {
+            (true, _) => host.cpu.idle_interval(),
+            (false, true) => host.cpu.crowded_interval(false) * EMPTY_SLOWDOWN,
+            (false, false) => Duration::ZERO,
+        };
+        let fast = fast.max(floor);
+        // One process's scans take at most half of the CPU budget.
+        let steady =
+            host.steady_interval(process).max(host.cpu.time_to_earn(self.cost * 2)).max(fast);
         let next = if mem::take(&mut self.has_seen_change) { fast } else { self.interval * 2 };
         self.interval = next.clamp(fast, steady);
         self.is_steady = self.interval == steady;
@@ -248,14 +254,18 @@ impl Sampler {
         process.windows = SampleWindows::default();
     }
 
+    /// A debt slows a changing process down to the steady interval, and a young one less.
     fn fast_interval(&self, process: &ProcessState, host: &HostState) -> Duration {
+        let is_young = host.now.since(self.born) < YOUTH;
         let floor = match host.sampling_depth(process) {
-            SamplingDepth::Full if host.now.since(self.born) < YOUTH => FAST_INTERVAL,
+            SamplingDepth::Full if is_young => FAST_INTERVAL,
             SamplingDepth::Full => FAST_INTERVAL * 5,
-            SamplingDepth::RandomShare => host.steady_interval() / 2,
-            SamplingDepth::ScanOnly => host.steady_interval() / 8,
+            SamplingDepth::RandomShare => host.steady_interval(process) / 2,
+            SamplingDepth::ScanOnly => host.steady_interval(process) / 8,
         };
-        floor.max(FAST_DUTY.idle_after(self.cost))
+        let in_debt =
+            if is_young { host.cpu.crowded_interval(false) } else { host.steady_interval(process) };
+        floor.max(FAST_DUTY.idle_after(self.cost)).max(in_debt.min(host.cpu.debt()))
     }
 }
 

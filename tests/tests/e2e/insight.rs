@@ -137,7 +137,7 @@ fn report_ranks_observed_processes_and_changes_nothing() {
     assert_eq!([walker.huge(), bloated.huge()], [Bytes::ZERO, Bytes::regions(16u64)]);
 
     if splitting_frees() {
-        daemon.text(&format!("reclaim --pid {}", bloated.pid()));
-        assert_eq!(daemon.json("report")["would_shrink"], serde_json::json!([]));
+        let outcome = daemon.text(&format!("reclaim --pid {}", bloated.pid()));
+        assert_eq!(daemon.json("report")["would_shrink"], serde_json::json!([]), "{outcome}");
     }
 }

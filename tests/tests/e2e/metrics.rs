@@ -64,6 +64,32 @@ fn the_endpoint_is_opt_in_follows_the_config_and_outlasts_bad_clients() {
     assert!(get(second, "/metrics").is_empty());
 }
 
+#[test]
+fn the_cpu_time_of_actions_is_told_apart_and_the_rest_is_monitoring() {
+    needs_real_kernel!();
+    let subject = Subject::hot(8);
+    let daemon = Daemon::managing(&subject, "promotion.policy = 'off'");
+    let split = || {
+        let status = daemon.status();
+        ["monitoring_cpu_seconds", "action_cpu_seconds"].map(|key| status[key].as_f64().unwrap())
+    };
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(daemon.pid())).unwrap();
+    let by_the_kernel = || std::time::Duration::from(clock.now().unwrap()).as_secs_f64();
+    daemon.wait_for_scans([subject.pid()]);
+    let [_, before] = split();
+
+    daemon.reload("");
+    daemon.wait_for_huge(&subject, 8);
+    let used = by_the_kernel();
+    // The totals follow the monitor's readings, and an action under way counts as monitoring.
+    let adds_up = eventually(|| {
+        let [monitoring, actions] = split();
+        actions > before && (used..=by_the_kernel()).contains(&(monitoring + actions))
+    });
+    assert!(adds_up, "{:?} of {used}", split());
+    assert!(daemon.text("metrics").contains("hugepaged_cpu_seconds_total{work=\"actions\"} "));
+}
+
 struct Server(Child);
 
 impl Drop for Server {

@@ -6,6 +6,7 @@ mod bloat;
 mod block_homes;
 mod coalescing;
 mod compaction;
+mod cpu_budget;
 mod fairness;
 mod first_touch;
 mod gigantic;

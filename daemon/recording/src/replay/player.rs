@@ -70,6 +70,8 @@ impl Player {
             Entry::Host(host) => Event::Host(host),
             Entry::Memory(readings) => Event::Memory(readings),
             Entry::Resized(id) => Event::Resized(id),
+            Entry::Idle(id, is_idle) => Event::Idle(id, is_idle),
+            Entry::CpuUsed(used) => Event::CpuUsed(used),
             Entry::Gone(id) => Event::Gone(id),
             Entry::Replied(id, reply) => Event::Replied(id, reply),
             Entry::FramesReplied(reply) => Event::FramesReplied(reply),

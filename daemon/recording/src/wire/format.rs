@@ -36,6 +36,8 @@ wire_types! {
         "Host" Host(host: Host),
         "Memory" Memory(readings: Vec<MemoryReading>),
         "Resized" Resized(id: ProcessId),
+        "Idle" Idle(id: ProcessId, is_idle: bool),
+        "CpuUsed" CpuUsed(used: Duration),
         "Gone" Gone(id: ProcessId),
         "Replied" Replied(id: ProcessId, reply: Reply),
         "FramesReplied" FramesReplied(reply: FrameReply),

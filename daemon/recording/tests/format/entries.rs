@@ -560,6 +560,8 @@ pub fn growth_entries() -> Vec<Entry> {
         Entry::Replied(ID, Reply::Growth(vec![sample])),
         Entry::Asked(ID, Request::Prefault(vec![REGION])),
         Entry::Replied(ID, Reply::Promoted(vec![occupied])),
+        Entry::Idle(ID, true),
+        Entry::CpuUsed(TOOK),
     ]);
     entries
 }

@@ -1,7 +1,9 @@
 //! Declares a set of metrics, so that each metric's field, name, labels and help are written once.
 
 use prometheus::core::Collector;
-use prometheus::{GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry};
+use prometheus::{
+    CounterVec, GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry,
+};
 
 /// Each entry is `field: Type = "name" ["label", ...], "help";`.
 macro_rules! metric_set {
@@ -35,6 +37,12 @@ impl Metric for IntCounter {
 }
 
 impl Metric for IntCounterVec {
+    fn create(options: Opts, labels: &[&str]) -> prometheus::Result<Self> {
+        Self::new(options, labels)
+    }
+}
+
+impl Metric for CounterVec {
     fn create(options: Opts, labels: &[&str]) -> prometheus::Result<Self> {
         Self::new(options, labels)
     }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use hugepaged_api::Text;
 use hugepaged_policy::{Locality, Mode, Pause, ProcessReport, State};
 use hugepaged_types::{Bytes, Named};
-use prometheus::{GaugeVec, IntCounterVec, TextEncoder};
+use prometheus::{CounterVec, GaugeVec, IntCounterVec, TextEncoder};
 use strum::VariantArray;
 
 use super::counters::{ActionCounts, Metrics};
@@ -23,6 +23,8 @@ metric_set!(Gauges {
         "The release, its mechanisms and the policy at work.";
     processes: GaugeVec = "processes" ["mode"], "Known processes.";
     conditions: GaugeVec = "trouble" ["kind"], "1 while status shows this problem or warning.";
+    cpu: CounterVec = "cpu_seconds_total" ["work"],
+        "The daemon's CPU time, on monitoring and on actions.";
     paused: GaugeVec = "paused", "1 while paused.";
     healthy: GaugeVec = "healthy", "1 while status --check passes.";
     recovering: GaugeVec = "recovering",
@@ -130,6 +132,9 @@ fn describe_daemon(gauges: &Gauges, cx: &Context, health: &Health, table_pool_bl
     }
     for &kind in HealthCondition::VARIANTS {
         add(&gauges.conditions, &[kind.name()], health.has(kind).into());
+    }
+    for (work, used) in [("monitoring", cx.cpu.monitoring), ("actions", cx.cpu.actions)] {
+        gauges.cpu.with_label_values(&[work]).inc_by(used.as_secs_f64());
     }
     add(&gauges.paused, &[], (report.pause() != Pause::No).into());
     add(&gauges.healthy, &[], health.problems().is_empty().into());
