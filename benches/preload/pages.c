@@ -11,6 +11,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -18,6 +19,7 @@
 #define SHORTEST_PASS_NS 5000000
 
 static const char *turn_line;
+static int is_all_huge;
 static int (*read_clock)(clockid_t, struct timespec *);
 
 // Carrying on would measure one peer under the name of another.
@@ -57,6 +59,7 @@ static void advise_huge_pages(int signal)
 __attribute__((constructor)) static void start(void)
 {
 	turn_line = getenv("HUGEPAGED_BENCH_PASS");
+	is_all_huge = !!getenv("HUGEPAGED_BENCH_ALL_HUGE");
 	if (!getenv("HUGEPAGED_BENCH_BASE_PAGES"))
 		return;
 	require(!prctl(PR_SET_THP_DISABLE, 1UL, 0UL, 0UL, 0UL));
@@ -64,6 +67,18 @@ __attribute__((constructor)) static void start(void)
 	signal(SIGURG, allow_huge_pages);
 	signal(SIGWINCH, advise_huge_pages);
 }
+
+// With glibc's switch for malloc's own calls, this stands in for THP `always`.
+void *mmap(void *address, size_t length, int protection, int flags, int file, off_t offset)
+{
+	void *start = (void *)syscall(SYS_mmap, address, length, protection, flags, file, offset);
+
+	if (is_all_huge && start != MAP_FAILED && (flags & MAP_ANONYMOUS) && !(flags & MAP_STACK))
+		madvise(start, length, MADV_HUGEPAGE);
+	return start;
+}
+
+void *mmap64(void *, size_t, int, int, int, off64_t) __attribute__((alias("mmap")));
 
 static long long nanoseconds(void)
 {

@@ -10,6 +10,7 @@ use crate::{
     comparison::Comparison,
     daemon::Daemon,
     host::{self, Host},
+    jobs::{self, JOBS},
     peer::Peer,
     plot,
     programs::Load,
@@ -20,10 +21,12 @@ use crate::{
 
 /// What a round takes to fill, check and free its memory. For the estimate only.
 const ESTIMATED_OVERHEAD_SECONDS: u32 = 10;
+const ALL_JOBS: &str = "jobs";
 
 fn all_names() -> Vec<&'static str> {
     let comparisons = BENCHMARKS.iter().map(|benchmark| benchmark.name);
-    comparisons.chain(STUDIES.iter().map(|study| study.name)).collect()
+    let jobs = JOBS.iter().map(|job| job.name).chain([ALL_JOBS]);
+    comparisons.chain(jobs).chain(STUDIES.iter().map(|study| study.name)).collect()
 }
 
 #[derive(Args)]
@@ -44,7 +47,7 @@ pub struct Options {
     /// Memory for each peer to work on, such as 512MiB
     #[arg(long, value_parser = size::parse)]
     size: Option<u64>,
-    /// Length of each round [default: 12, or 30 with --full]
+    /// Length of each round, or the rough length of a job [default: 12, or 30 with --full]
     #[arg(long, value_parser = value_parser!(u32).range(1..))]
     seconds: Option<u32>,
     /// Also draw the speeds, in this SVG file
@@ -83,7 +86,9 @@ pub fn run(options: &Options) -> Result<()> {
     let peers = options.selected_peers();
     let benchmarks: Vec<_> = BENCHMARKS.iter().filter(|it| options.selects(it.name)).collect();
     let studies: Vec<_> = STUDIES.iter().filter(|it| options.selects(it.name)).collect();
-    let with_daemon = peers.contains(&Peer::Hugepaged) || !studies.is_empty();
+    let selects_job = |name| options.selects(name) || options.selects(ALL_JOBS);
+    let jobs: Vec<_> = JOBS.iter().filter(|it| selects_job(it.name)).collect();
+    let with_daemon = peers.contains(&Peer::Hugepaged) || !studies.is_empty() || !jobs.is_empty();
     let host = Host::inspect()?;
     host.require(with_daemon || peers.contains(&Peer::Floor))?;
     if with_daemon {
@@ -92,6 +97,7 @@ pub fn run(options: &Options) -> Result<()> {
     println!("{}", host.describe());
     let per_round: u32 = (studies.iter().map(|study| study.estimated_seconds_per_round))
         .chain(benchmarks.iter().map(|_| options.seconds() + ESTIMATED_OVERHEAD_SECONDS))
+        .chain(jobs.iter().map(|_| options.seconds() * jobs::RUNS_PER_ROUND))
         .sum();
     eprintln!("This takes about {} s.", per_round * u32::from(options.rounds));
 
@@ -120,6 +126,8 @@ pub fn run(options: &Options) -> Result<()> {
         plot::draw(path, &results).with_context(|| format!("drawing {}", path.display()))?;
         println!("\nThe plot is in {}.", path.display());
     }
+    let plot = options.plot.as_ref().map(|path| path.with_file_name("jobs.svg"));
+    failed.extend(jobs::run(&jobs, options.seconds(), options.rounds, plot.as_deref())?);
     for study in studies {
         println!("\n{}: {}; rounds: {}\n", study.name, study.description, options.rounds);
         (study.run)(options.rounds)?;

@@ -10,6 +10,7 @@ mod comparison;
 mod daemon;
 pub mod demo;
 mod host;
+mod jobs;
 mod peer;
 mod plot;
 mod process;

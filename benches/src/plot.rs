@@ -10,11 +10,14 @@ use crate::{
     peer::Peer,
 };
 
-/// Okabe and Ito's colours, which the colour-blind can tell apart.
+// Okabe and Ito's colours, which the colour-blind can tell apart.
+pub const BLUE: RGBColor = RGBColor(0, 114, 178);
+pub const ORANGE: RGBColor = RGBColor(230, 159, 0);
+pub const GREEN: RGBColor = RGBColor(0, 158, 115);
 const BARS: [(Peer, RGBColor); 4] = [
-    (Peer::Hugepaged, RGBColor(0, 114, 178)),
-    (Peer::AllHuge, RGBColor(230, 159, 0)),
-    (Peer::Floor, RGBColor(0, 158, 115)),
+    (Peer::Hugepaged, BLUE),
+    (Peer::AllHuge, ORANGE),
+    (Peer::Floor, GREEN),
     (Peer::Khugepaged, RGBColor(204, 121, 167)),
 ];
 const BAR_WIDTH: f64 = 0.2;

@@ -1,5 +1,5 @@
-//! The programs of `c/`, which are compiled when they are needed: LMDB, large hot code, and the
-//! many mappers of one segment.
+//! The programs of `c/`, which are compiled when they are needed: LMDB, large hot code, the many
+//! mappers of one segment, and a crowd of idle processes.
 
 use std::{
     fs::{self, File, Permissions},
@@ -19,7 +19,7 @@ use crate::process::Process;
 const PIECE_BYTES: usize = 32 << 10;
 
 /// A folder on a disk, as `/tmp` may be tmpfs. Other users can read it.
-pub(super) fn folder() -> Result<TempDir> {
+pub fn folder() -> Result<TempDir> {
     let folder = tempfile::tempdir_in("/var/tmp")?;
     fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
     Ok(folder)
@@ -68,6 +68,12 @@ pub fn mappers(count: u16, load: Load) -> Result<Box<dyn Program>> {
     let mut command = Command::new(program);
     command.env("LD_PRELOAD", alignment_library(folder.path())?);
     TurnTaker::start(command.args([count.to_string(), load.bytes.to_string()]))
+}
+
+pub fn crowd(count: u16, load: Load) -> Result<Box<dyn Program>> {
+    let folder = folder()?;
+    let program = compile(folder.path(), "crowd", include_str!("../../c/crowd.c"), &[])?;
+    TurnTaker::start(Command::new(program).args([count.to_string(), load.bytes.to_string()]))
 }
 
 #[cfg(test)]

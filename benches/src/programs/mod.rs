@@ -92,4 +92,4 @@ impl Program for TurnTaker {
     }
 }
 
-pub(crate) use preload::{advise_huge_pages, allow_huge_pages};
+pub(crate) use preload::{advise_huge_pages, allow_huge_pages, set_all_huge, set_glibc_switch};

@@ -29,19 +29,23 @@ pub fn compress(_: Load, pages: Pages) -> Result<Box<dyn Program>> {
     Ok(Box::new(Xz { process, random }))
 }
 
+/// At least so many bytes of words whose frequencies follow Zipf's law.
+pub fn prose(bytes: usize, random: &mut fastrand::Rng) -> String {
+    let mut text = String::new();
+    while text.len() < bytes {
+        let mut word = fastrand::Rng::with_seed(VOCABULARY.powf(random.f64()).floor().to_bits());
+        text.extend((0..word.usize(2..12)).map(|_| word.lowercase()).chain([' ']));
+    }
+    text
+}
+
 impl Program for Xz {
     fn process(&self) -> &Process {
         &self.process
     }
 
     fn turn(&mut self) -> Result<u64> {
-        let mut text = String::new();
-        while text.len() < BYTES_PER_TURN {
-            // Zipf's law, as in prose.
-            let mut word =
-                fastrand::Rng::with_seed(VOCABULARY.powf(self.random.f64()).floor().to_bits());
-            text.extend((0..word.usize(2..12)).map(|_| word.lowercase()).chain([' ']));
-        }
+        let text = prose(BYTES_PER_TURN, &mut self.random);
         self.process.stdin().write_all(text.as_bytes())?;
         Ok(text.len() as u64)
     }

@@ -1,6 +1,7 @@
 //! Benchmarks of the daemon itself.
 
 mod cost;
+mod crowd;
 mod mappers;
 mod objects;
 mod pair;
@@ -25,7 +26,7 @@ pub struct Study {
     pub run: fn(rounds: u16) -> Result<()>,
 }
 
-pub const STUDIES: [Study; 12] = [
+pub const STUDIES: [Study; 13] = [
     Study {
         name: "promotion",
         description: "seconds until 90% of a hot heap is huge",
@@ -49,6 +50,12 @@ pub const STUDIES: [Study; 12] = [
         description: "the daemon at rest",
         estimated_seconds_per_round: 70,
         run: cost::run,
+    },
+    Study {
+        name: "crowd",
+        description: "the daemon at rest among idle processes, of which one then turns busy",
+        estimated_seconds_per_round: 300,
+        run: crowd::run,
     },
     Study {
         name: "pair",
