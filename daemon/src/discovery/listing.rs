@@ -17,15 +17,16 @@ const BUSY_DIVISOR: u32 = 100;
 /// How many processes a scan reads, besides those that are new, gone, or have just turned busy.
 #[derive(Clone, Copy)]
 pub struct Quota {
-    /// Of those that have run since they were read.
-    running: usize,
+    /// Of the busy ones, and of the idle ones, that have run since they were read.
+    busy: usize,
+    ticking: usize,
     /// Of the other tracked ones. Another process can still move them to a cgroup, or reclaim them.
     asleep: usize,
 }
 
 impl Quota {
-    pub const MANAGING: Self = Self { running: 64, asleep: 32 };
-    pub const OBSERVING: Self = Self { running: 12, asleep: 4 };
+    pub const MANAGING: Self = Self { busy: 64, ticking: 32, asleep: 32 };
+    pub const OBSERVING: Self = Self { busy: 12, ticking: 4, asleep: 4 };
 }
 
 struct Listed {
@@ -84,16 +85,21 @@ impl Listing {
         }
         self.0.retain(|_, listed| listed.listed_at == now);
 
-        let (mut due, mut running, mut asleep) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut due, [mut busy, mut ticking, mut asleep]) =
+            (Vec::new(), [(); 3].map(|()| Vec::new()));
         for (&pid, listed) in &self.0 {
             match listed.last_read {
                 None => due.push(pid),
-                Some((at, cpu_time)) if cpu_time != listed.cpu_time => running.push((at, pid)),
+                Some((at, cpu_time)) if cpu_time != listed.cpu_time => {
+                    if listed.is_idle() { &mut ticking } else { &mut busy }.push((at, pid));
+                }
                 Some((at, _)) if is_tracked(pid) => asleep.push((at, pid)),
                 Some(_) => {}
             }
         }
-        for (mut waiting, quota) in [(running, quota.running), (asleep, quota.asleep)] {
+        for (mut waiting, quota) in
+            [(busy, quota.busy), (ticking, quota.ticking), (asleep, quota.asleep)]
+        {
             if waiting.len() > quota {
                 waiting.select_nth_unstable(quota);
             }
@@ -129,7 +135,7 @@ impl Listing {
 mod tests {
     use super::*;
 
-    const QUOTA: Quota = Quota { running: 3, asleep: 2 };
+    const QUOTA: Quota = Quota { busy: 3, ticking: 2, asleep: 2 };
 
     /// Processes below 100 are tracked. A scan comes each second.
     struct Host {
@@ -199,6 +205,7 @@ mod tests {
             host.listing.read_next(903);
         };
         assert_eq!(tick(&change), (vec![900, 901, 902, 903, 1000], false));
+        assert!(tick(&|host| host.run(900, 20_000)).0.contains(&900));
     }
 
     #[test]

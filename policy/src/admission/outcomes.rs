@@ -76,6 +76,10 @@ fn settle_promotions(results: &[ActionResult], cause: Cause, cx: &mut ProcessCon
     let (now, criteria) = (host.now, host.criteria(process));
     for result in results {
         let is_prefault = cause == Cause::Growth;
+        if is_prefault && result.outcome.is_ok() {
+            // A scan that was under way has found the region empty, and dropped its record.
+            process.regions.find_or_insert(result.region, &criteria);
+        }
         let settle = if is_prefault {
             RegionRecord::settle_prefault
         } else {

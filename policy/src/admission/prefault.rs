@@ -32,7 +32,8 @@ pub(crate) fn room_for_lead(process: &ProcessState) -> u64 {
         AddedRss::Share(share) if share >= Share::percent(2) => LEAD_ALLOWANCE,
         _ => Bytes::ZERO,
     };
-    let at_risk = process.lead.as_ref().map_or(Bytes::ZERO, |lead| lead.at_risk());
+    let in_lead = process.lead.as_ref().map_or(Bytes::ZERO, |lead| lead.at_risk());
+    let at_risk = in_lead + process.regions.totals.promised;
     let (holdings, filled) = (process.holdings(), process.added.filled());
     let cap = holdings.cap(filled + at_risk).min(Bytes::GIGABYTE + filled);
     (cap + extra).saturating_sub(filled + at_risk).whole_regions()

@@ -126,7 +126,9 @@ impl Front {
     }
 
     pub fn watched(&self) -> impl Iterator<Item = Region> {
-        (self.judged.min(self.position)..self.horizon()).map(|step| self.region(step))
+        // Other memory may have appeared between the program and our huge pages.
+        let end = self.made.last().map_or(0, |last| last + 1).max(self.horizon());
+        (self.judged.min(self.position)..end).map(|step| self.region(step))
     }
 
     /// What may turn out to be bloat.
@@ -136,17 +138,18 @@ impl Front {
 
     /// A front that slows down shows it before it moves.
     fn pace(&self, now: Time) -> Option<Duration> {
-        Some(self.pace?.max(now.since(self.moved_at)))
+        Some(self.pace?.max(now.since(self.moved_at)).min(STALL_TIME))
     }
 
     pub fn next_look(&self, now: Time) -> Time {
-        let pace = self.pace(now).unwrap_or(now.since(self.moved_at) * 2);
+        let pace = self.pace(now).unwrap_or(now.since(self.moved_at).saturating_mul(2));
         self.stalls_at.min(now + (pace / 2).max(MIN_INTERVAL))
     }
 
     /// Whether a request that takes some milliseconds would let the program outrun its lead.
     pub fn is_fast(&self, now: Time) -> bool {
-        self.dense >= MIN_DENSE && self.pace(now).is_some_and(|pace| pace < LEAD_TIME)
+        let is_served = self.tried > 0 && self.position < self.tried + MAX_LEAD;
+        is_served && self.pace(now).is_some_and(|pace| pace < LEAD_TIME)
     }
 
     /// The regions to make huge, each with the time until the program is there. `cost` is the time
@@ -224,7 +227,7 @@ impl Front {
             }
         }
         if let Ok(steps @ 1..) = u32::try_from(self.position - before) {
-            let pace = now.since(self.moved_at) / steps;
+            let pace = now.since(self.moved_at).min(STALL_TIME) / steps;
             self.pace = Some(self.pace.map_or(pace, |earlier| (earlier + pace) / 2));
             self.moved_at = now;
             self.stalls_at = now + STALL_TIME;

@@ -15,11 +15,16 @@ use crate::time::{Backoff, Time};
 const MAX_FRONTS: usize = 8;
 /// In a process's first scan all memory is new, so only a front that moves at once is followed.
 const FIRST_TIME_TO_MOVE: Duration = Duration::from_millis(10);
+/// Looks that keep taking this long, as among very many mappings, cost more than a lead saves.
+const SLOW_LOOK: Duration = Duration::from_millis(10);
+const MAX_SLOW_LOOKS: u8 = 3;
 
 #[derive(Debug, SmartDefault)]
 pub(crate) struct Lead {
     fronts: Vec<Front>,
     pub next_look: Time,
+    pub looked_at: Time,
+    slow_looks: u8,
     /// The last look has not been acted on yet.
     pub is_fresh: bool,
     /// As of the last look, some front would be outrun during a long request.
@@ -132,20 +137,23 @@ impl Lead {
         _ = self.fronts.iter_mut().any(|front| front.note_attempt(result.region, is_made));
         // A quick refusal says nothing about the cost.
         if is_made || result.took > self.cost {
-            self.cost = (self.cost * 3 + result.took) / 4;
+            self.cost = (self.cost * 3 + result.took.min(STALL_TIME)) / 4;
         }
         self.next_look = now;
     }
 
     /// Takes a look's samples. Every front ends unless `may_go_on`.
     pub fn follow(&mut self, samples: &[GrowthSample], may_go_on: bool, now: Time) -> Findings {
+        let is_slow = now.since(self.looked_at) > SLOW_LOOK && !samples.is_empty();
+        self.slow_looks = if is_slow { self.slow_looks.saturating_add(1) } else { 0 };
+        let is_too_costly = self.slow_looks >= MAX_SLOW_LOOKS;
         let mut found = Findings::default();
         self.fronts.retain_mut(|front| {
-            if front.follow(samples, now, &mut found) && may_go_on {
+            if front.follow(samples, now, &mut found) && may_go_on && !is_too_costly {
                 return true;
             }
             let (holes, used) = (front.close(samples, &mut found), Bytes::regions(front.used));
-            if holes * 2 > used {
+            if holes * 2 > used || is_too_costly {
                 self.wasted.fail(now);
             } else if used > Bytes::ZERO {
                 self.wasted.succeed(now);

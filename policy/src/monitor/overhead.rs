@@ -142,6 +142,11 @@ impl ProcessTask for OverheadMeter {
         process.mmu.has_min_overhead =
             process.mmu.without_huge() >= Some(host.min_overhead(process));
     }
+
+    /// A reading from while the process was idle must not stand for an idle interval.
+    fn wake(&mut self, process: &ProcessState, host: &HostState) {
+        self.due = self.due.min(host.now + host.steady_interval(process));
+    }
 }
 
 impl OverheadMeter {

@@ -75,7 +75,8 @@ impl HostTask for Prefaulter {
                 if let Some(search) = self.searches.get_mut(&cx.process.id) {
                     let cost = now.since(search.sent_at).min(MAX_SCAN_COST);
                     search.cursor = Some(scan.span.end).filter(|end| *end != Region::END);
-                    search.not_before = now + SEARCH_DUTY.idle_after(cost);
+                    let crowded = cx.host.cpu.crowded_interval(false);
+                    search.not_before = now + SEARCH_DUTY.idle_after(cost).max(crowded);
                 }
             }
             Reply::Failed(_) => follow(&[], cx),
@@ -166,7 +167,9 @@ fn lead(id: ProcessId, budgets: &mut Option<Budgets>, cx: &mut HostContext<'_>) 
             return Some(next_look);
         }
         let ProcessState { lead, requests, .. } = &mut **cx.processes.get_mut(&id)?;
-        requests.push(Request::WatchGrowth(lead.as_ref()?.watched()), Cause::Growth);
+        let lead = lead.as_mut()?;
+        lead.looked_at = now;
+        requests.push(Request::WatchGrowth(lead.watched()), Cause::Growth);
     }
     cx.out.dispatch(id);
     Some(now + RETRY)

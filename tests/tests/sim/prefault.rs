@@ -220,6 +220,15 @@ fn a_lead_ends_well_before_memory_or_the_budget_does() {
 }
 
 #[test]
+fn a_fast_grower_that_may_have_no_lead_is_still_sampled_and_promoted() {
+    let mut program = Program::with(|_, own, _| own.max_added_rss = AddedRss::Share(Share::NONE));
+    program.fill(0..8, DENSE, FAST);
+    program.sim.change(program.id, 0..8, |region| region.hot_pages = 512);
+    program.fill(8..SIZE, DENSE, [0.005, 0.005]);
+    assert_eq!(program.sim.huge(program.id), 8);
+}
+
+#[test]
 fn fragmentation_is_tried_once_and_then_waited_out() {
     let mut program = Program::new();
     program.sim.kernel.is_fragmented = true;
