@@ -52,7 +52,9 @@ fn a_page_in_use_is_accessed_again_after_a_clearing_without_a_flush() {
         let bitmap = File::options().read(true).write(true).open(path).unwrap();
         for mut area in [Area::full(), Area::full().collapsed()] {
             drain_lru_batches();
-            let frame = frames_of(me, &area)[0];
+            // The bitmap has no word for the last frames, unless they are a multiple of 64.
+            let frames = frames_of(me, &area).into_iter().enumerate();
+            let (page, frame) = frames.min_by_key(|&(_, frame)| frame).unwrap();
             let (offset, bit) = (frame / 64 * 8, 1u64 << (frame % 64));
             let is_idle = || {
                 let mut word = [0; 8];
@@ -61,12 +63,12 @@ fn a_page_in_use_is_accessed_again_after_a_clearing_without_a_flush() {
             };
             for cpu in lab.cpus() {
                 stay_on_cpu(cpu);
-                area.check([0]);
+                area.check([page]);
                 bitmap.write_all_at(&bit.to_ne_bytes(), offset).unwrap();
                 assert!(is_idle());
                 // Another process runs here, so that the CPU's own TLB forgets.
                 Command::new("/bin/true").status().unwrap();
-                area.check([0]);
+                area.check([page]);
                 assert!(!is_idle());
             }
         }
