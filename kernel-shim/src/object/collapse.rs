@@ -2,8 +2,8 @@
 //! against the object's own page cache and against every mapper.
 
 use std::collections::BTreeMap;
-use std::iter;
 use std::path::Path;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use hugepaged_types::{
@@ -23,7 +23,8 @@ use crate::thp::interleave;
 use crate::thp::madvise::refusal_of_collapse;
 use crate::{ObjectMapping, Outcome, Process, Result};
 
-const ATTEMPTS: usize = 3;
+/// The pauses between attempts, in milliseconds. The longest outlasts a time slice of the mapper.
+const RETRY_PAUSES: [u64; 4] = [1, 3, 9, 27];
 
 /// The inode of each mapper's memory cgroup, as far as a batch has had to look them up.
 type ChargedCgroups = BTreeMap<i32, Option<u64>>;
@@ -37,9 +38,19 @@ struct Batch {
 }
 
 /// A collapse or split unmaps the pages first, and fails if a busy mapper's fault takes a reference.
+/// The region then stays unmapped until that fault has ended, so the next attempt waits for it.
 fn retry_while_pinned(mut act: impl FnMut() -> Result<Outcome<()>>) -> Result<Outcome<()>> {
-    let mut outcomes = iter::repeat_with(&mut act).take(ATTEMPTS);
-    outcomes.find(|it| !matches!(it, Ok(Err(Refusal::Pinned)))).unwrap_or(Ok(Err(Refusal::Pinned)))
+    let mut outcome = act()?;
+    if outcome == Err(Refusal::Pinned) {
+        for pause in RETRY_PAUSES {
+            thread::sleep(Duration::from_millis(pause));
+            outcome = act()?;
+            if !matches!(outcome, Err(Refusal::Pinned | Refusal::Unmapped)) {
+                break;
+            }
+        }
+    }
+    Ok(outcome)
 }
 
 fn collapse(process: &Process, at: Region) -> Result<Outcome<()>> {

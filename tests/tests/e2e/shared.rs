@@ -272,6 +272,20 @@ fn a_dry_run_changes_nothing_and_an_operator_can_promote_and_demote() {
 }
 
 #[test]
+fn a_busy_mapper_defeats_no_collapse_or_split() {
+    needs_real_kernel!();
+    let segment = Segment::new(4);
+    let mut subject = segment.hot_mapper();
+    let daemon = managing([&subject], "promotion.policy = 'off'");
+    daemon.wait_for_state(subject.pid(), "policy-off", Bytes::mib(8));
+    for name in ["promote", "demote"].repeat(30) {
+        let job = daemon.json(&format!("{name} --pid {}", subject.pid()));
+        assert_eq!(bytes(&job["changed_bytes"]), Bytes::mib(8), "{name}: {job}");
+    }
+    subject.verify();
+}
+
+#[test]
 fn the_packaged_capabilities_suffice_for_another_users_segment() {
     needs_real_kernel!();
     let file = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
