@@ -25,7 +25,7 @@ use tracing::Level;
 use crate::args::Args;
 use crate::control::PauseFile;
 use crate::discovery::ProcessTree;
-use crate::event_loop::{Daemon, Parts};
+use crate::event_loop::{Daemon, Parts, Sources};
 use crate::launch::launcher::{self, Launcher};
 use crate::launch::signals::{self, Signals};
 use crate::launch::stderr::SummarySink;
@@ -85,7 +85,9 @@ fn serve(
     // An inherited PR_SET_THP_DISABLE would fail the probes. A command is another process by now,
     // and keeps its own.
     let _ = prctl::set_thp_disable(false);
-    let backend = Backend::probe(&config.mechanisms)?;
+    // Loading the BPF sampler takes 30 ms, so a command starts before a stock kernel is probed.
+    let probe = || Backend::probe(&config.mechanisms);
+    let patched = Backend::is_kernel_patched().then(probe).transpose()?;
 
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -109,13 +111,6 @@ fn serve(
     let listener = Listener::bind(&socket)
         .with_context(|| format!("cannot listen on {}", socket.display()))?;
     let processes = ProcessTable::new(MemoryHierarchy::read(Path::new("/"))?);
-    tracing::info!(
-        event = "start",
-        "{} backend, {} sampler, control socket {}",
-        backend.name(),
-        backend.sampler().name(),
-        Text::from(socket.display().to_string())
-    );
 
     let state_dir =
         args.state_dir.clone().or_else(|| args.is_service().then(|| SERVICE_STATE_DIR.into()));
@@ -129,13 +124,33 @@ fn serve(
 
     // A command maps its segments before a scan can find it.
     let is_paused = |file: &PauseFile| !file.load().is_ok_and(|saved| !saved.paused);
-    if let Some(launcher) = launcher
+    if let Some((launcher, backend)) = launcher.zip(patched.as_ref())
         && !(backend.is_stock() || args.dry_run || pause_file.as_ref().is_some_and(is_paused))
         && config.promotes_any_command()
         && let Err(error) = backend.align_shared_memory(launcher.pid)
     {
         tracing::debug!("{error}; the command's shared memory may be misaligned");
     }
+
+    let recorder = recording.map(|(file, writer)| record(writer, file, args.record_max_size));
+    let sources = Sources::start(tree, claims);
+    // The daemon has its threads by now, whatever the command does with its limit on tasks.
+    if !launcher.is_none_or(Launcher::release) {
+        if let Some(path) = &args.record {
+            // An empty recording would be in the way of the next try.
+            let _ = std::fs::remove_file(path);
+        }
+        return Ok(());
+    }
+    sources.discovery.scan_now();
+    let backend = patched.map_or_else(probe, Ok)?;
+    tracing::info!(
+        event = "start",
+        "{} backend, {} sampler, control socket {}",
+        backend.name(),
+        backend.sampler().name(),
+        Text::from(socket.display().to_string())
+    );
 
     let daemon = Daemon::start(Parts {
         backend: Arc::new(backend),
@@ -145,21 +160,14 @@ fn serve(
         matcher,
         dry_run: args.dry_run,
         processes,
-        tree,
-        claims,
+        sources,
         summary: (!args.is_service() && !args.quiet).then(|| Summary::new(sink)),
         systemd: Systemd { enabled: launcher.is_none() },
         pause_file,
-        recorder: recording.map(|(file, writer)| record(writer, file, args.record_max_size)),
+        recorder,
     });
     drop(entered);
-    // The daemon has its threads by now, whatever the command does with its limit on tasks.
-    if launcher.is_none_or(Launcher::release) {
-        runtime.block_on(daemon.run(listener, signals));
-    } else if let Some(path) = &args.record {
-        // An empty recording would be in the way of the next try.
-        let _ = std::fs::remove_file(path);
-    }
+    runtime.block_on(daemon.run(listener, signals));
     runtime.shutdown_background();
     Ok(())
 }

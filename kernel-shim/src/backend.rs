@@ -77,6 +77,11 @@ impl Backend {
         Ok(Self { options, probes, features, topology, scanner, thp, objects, pmu, shim })
     }
 
+    /// Whether the kernel has the patch, usable or not. Unlike a probe, this takes no time.
+    pub fn is_kernel_patched() -> bool {
+        Shim::open().is_some()
+    }
+
     pub fn is_stock(&self) -> bool {
         !self.shim.is_present()
     }

@@ -43,13 +43,34 @@ pub struct Parts {
     pub matcher: Worker,
     pub dry_run: bool,
     pub processes: ProcessTable,
-    /// `None` for the service.
-    pub tree: Option<ProcessTree>,
-    pub claims: Option<Claims>,
+    pub sources: Sources,
     pub summary: Option<Summary>,
     pub systemd: Systemd,
     pub pause_file: Option<PauseFile>,
     pub recorder: Option<Recorder>,
+}
+
+/// The threads that feed the loop. They start first, and their news waits in the inbox.
+pub struct Sources {
+    is_service: bool,
+    queue: mpsc::UnboundedSender<Delivery<Daemon>>,
+    inbox: mpsc::UnboundedReceiver<Delivery<Daemon>>,
+    pub discovery: Discovery,
+    monitor: Monitor,
+}
+
+impl Sources {
+    /// The service has no `tree`.
+    pub fn start(tree: Option<ProcessTree>, claims: Option<Claims>) -> Self {
+        let (queue, inbox) = mpsc::unbounded_channel();
+        Self {
+            is_service: tree.is_none(),
+            discovery: Discovery::start(tree, claims, Mailbox::new(&queue, Daemon::on_scan)),
+            monitor: Monitor::start(Mailbox::new(&queue, Daemon::on_readings)),
+            queue,
+            inbox,
+        }
+    }
 }
 
 pub struct Daemon {
@@ -73,9 +94,7 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn start(parts: Parts) -> Self {
-        let (queue, inbox) = mpsc::unbounded_channel();
-        let is_service = parts.tree.is_none();
-        let scans = Mailbox::new(&queue, Self::on_scan);
+        let Sources { is_service, queue, inbox, discovery, monitor } = parts.sources;
         let configs = Mailbox::new(&queue, Self::on_config_read);
         let cpu = CpuMeter::default();
         let mut daemon = Self {
@@ -85,9 +104,9 @@ impl Daemon {
                 replies: Mailbox::new(&queue, Self::on_reply),
                 frame_replies: Mailbox::new(&queue, Self::on_frame_reply),
             },
-            discovery: Discovery::start(parts.tree, parts.claims, scans),
+            discovery,
             matcher: Matcher::new(parts.matcher, Mailbox::new(&queue, Self::on_matched)),
-            monitor: Monitor::start(Mailbox::new(&queue, Self::on_readings)),
+            monitor,
             jobs: Jobs::new(Mailbox::new(&queue, |daemon, ()| daemon.step(Event::CancelJob))),
             reloads: Reloads::new(parts.source, parts.config_reader, parts.systemd, configs),
             pause_file: parts.pause_file,
@@ -139,7 +158,6 @@ impl Daemon {
             tokio::time::interval(watchdog_interval.unwrap_or(Duration::from_secs(3600)));
         let serving = control::serve(listener, self.calls.clone());
         tokio::pin!(serving);
-        self.discovery.scan_now();
         self.systemd.notify(NotifyState::Ready);
         let started = self.cx.started;
         while !self.is_done {
