@@ -227,9 +227,12 @@ pub struct ActionResult {
 }
 
 impl ActionResult {
-    /// Whether the kernel had to reclaim or compact. An action normally takes about 2 ms.
+    /// An action normally takes about 2 ms.
+    pub const STALL: Duration = Duration::from_millis(500);
+
+    /// Whether the kernel had to reclaim or compact.
     pub fn stalled(&self) -> bool {
-        self.took >= Duration::from_millis(500)
+        self.took >= Self::STALL
     }
 }
 

@@ -125,6 +125,7 @@ pub(crate) struct VmaRange {
     pub span: Span,
     pub exclusion: Option<VmaExclusion>,
     pub locked: bool,
+    pub writable: bool,
     /// Whether KSM may merge the pages.
     pub mergeable: bool,
     /// Whether the VMA has `MADV_FREE` pages, which only `smaps` tells.
@@ -162,6 +163,7 @@ impl VmaMap {
                 span,
                 exclusion: vmas.exclusion(vma),
                 locked: vma.has(vm::LOCKED),
+                writable: vma.has(vm::WRITE),
                 mergeable: vma.has(vm::MERGEABLE),
                 has_lazy_free: vma.has(vm::HAS_LAZY_FREE),
             };

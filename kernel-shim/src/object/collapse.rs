@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use hugepaged_types::{
     ActionResult, Bytes, NodeSet, ObjectKind, PAGES_PER_REGION, PromotionRequest, Refusal, Region,
@@ -19,6 +19,7 @@ use crate::access::sampler::runs_of;
 use crate::host::{self, Membership};
 use crate::parse::read_text;
 use crate::sys::Advice;
+use crate::thp::collapse_times::CollapseTimes;
 use crate::thp::interleave;
 use crate::thp::madvise::refusal_of_collapse;
 use crate::{ObjectMapping, Outcome, Process, Result};
@@ -33,8 +34,8 @@ type ChargedCgroups = BTreeMap<i32, Option<u64>>;
 struct Batch {
     full_nodes: NodeSet,
     cgroups: ChargedCgroups,
-    /// What each collapse took. The checks grow with the mappers, and must not pass for a stall.
-    in_kernel: BTreeMap<Region, Duration>,
+    /// The checks grow with the mappers, and must not pass for a stall.
+    times: CollapseTimes,
 }
 
 /// A collapse or split unmaps the pages first, and fails if a busy mapper's fault takes a reference.
@@ -101,11 +102,8 @@ impl<'a> ObjectContext<'a> {
             // No hole has been filled.
             Ok(outcome.map(|()| 0))
         };
-        let mut results = cancel.run_batch(requests, |request| request.region, promote)?;
-        for result in &mut results {
-            result.took = batch.in_kernel.get(&result.region).copied().unwrap_or_default();
-        }
-        Ok(results)
+        let results = cancel.run_batch(requests, |request| request.region, promote)?;
+        Ok(batch.times.apply(results))
     }
 
     fn promote_once(&self, request: PromotionRequest, batch: &mut Batch) -> Result<Outcome<()>> {
@@ -120,6 +118,9 @@ impl<'a> ObjectContext<'a> {
         let Some((process, mapping)) = self.payer(request, pages.charge, &mut batch.cgroups) else {
             return Ok(Err(Refusal::OtherCgroup));
         };
+        if !(pages.is_huge || self.topology.has_several_nodes()) {
+            batch.times.back(region);
+        }
         // The checks have taken milliseconds, in which a mapping may move or a hole be punched.
         let is_unchanged = || {
             let inode = || Inode::open(process, mapping, self.kind)?.residency(region);
@@ -132,9 +133,7 @@ impl<'a> ObjectContext<'a> {
                 if !is_unchanged()? {
                     return Ok(Err(Refusal::Unmapped));
                 }
-                let started = Instant::now();
-                let outcome = collapse(process, at)?;
-                batch.in_kernel.insert(region, started.elapsed());
+                let outcome = batch.times.time(region, || collapse(process, at))?;
                 Ok(match outcome {
                     Ok(()) if !self.is_pmd_mapped(process, mapping, region)? => {
                         Err(Refusal::Unexplained)

@@ -8,7 +8,7 @@ use hugepaged_types::{
     RegionSample, VmaExclusion, ZeroCount,
 };
 
-use super::backing;
+use super::collapse_times::CollapseTimes;
 use super::interleave::{self, NodeDeficits, PagesByNode};
 use super::mechanism::ThpMechanism;
 use crate::{Context, Error, Outcome, Result, host};
@@ -29,8 +29,10 @@ impl Thp {
     ) -> Result<Vec<ActionResult>> {
         let is_numa = cx.topology.has_several_nodes();
         let full_nodes = if is_numa { Some(host::full_nodes(Path::new("/"))?) } else { None };
-        let promote = |request| self.promote_one(cx, deficits, request, full_nodes);
-        cx.cancel.run_batch(requests, |request| request.region, promote)
+        let mut times = CollapseTimes::default();
+        let promote = |request| self.promote_one(cx, deficits, request, full_nodes, &mut times);
+        let results = cx.cancel.run_batch(requests, |request| request.region, promote)?;
+        Ok(times.apply(results))
     }
 
     /// `full_nodes` is `None` on a host with one node.
@@ -40,11 +42,12 @@ impl Thp {
         deficits: &NodeDeficits,
         request: PromotionRequest,
         full_nodes: Option<NodeSet>,
+        times: &mut CollapseTimes,
     ) -> Result<Outcome> {
         let process = cx.process;
         // This can take long, so it precedes the checks. With several nodes, it could miss the target's.
         if full_nodes.is_none() && !cx.shim.is_present() {
-            backing::back_next_huge_page();
+            times.back(request.region);
         }
         let sample = || cx.sample(request.region);
         let holes = match check_promotion(sample()?, request) {
@@ -62,7 +65,7 @@ impl Thp {
             }
         }
         let mechanism = self.mechanism()?;
-        let collapse = || mechanism.collapse(process, request);
+        let mut collapse = || times.time(request.region, || mechanism.collapse(process, request));
         let outcome = if mechanism.ignores_mempolicy() {
             deficits.preserve_interleave(process, request.region, &pages, collapse)?
         } else {

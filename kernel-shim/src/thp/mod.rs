@@ -2,6 +2,7 @@
 
 pub mod actions;
 mod backing;
+pub(crate) mod collapse_times;
 pub mod interleave;
 pub mod madvise;
 pub mod mechanism;

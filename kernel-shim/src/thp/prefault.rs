@@ -3,11 +3,13 @@
 //! `MADV_COLLAPSE` refuses a region without a page table. Reading one byte through `/proc/PID/mem`
 //! maps the zero page there, and recent kernels then collapse the region into a zeroed huge page.
 
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use hugepaged_types::{
     Access, ActionResult, Bytes, GrowthSample, PAGES_PER_REGION, Refusal, Region, RegionSample,
+    VmaExclusion,
 };
 
 use super::backing;
@@ -24,7 +26,7 @@ const VMA_MAP_MAX_AGE: Duration = Duration::from_millis(1);
 
 pub(crate) fn probe(ourselves: &Process) -> Result<()> {
     let scratch = Scratch::new(1, 1)?.emptied()?;
-    match collapse_empty(ourselves, scratch.region())? {
+    match collapse_empty(ourselves, open_memory(ourselves).as_ref(), scratch.region())? {
         Err(Refusal::Unexplained | Refusal::Unreadable) => {
             Err(Error::Unsupported("this kernel does not collapse an empty region".into()))
         }
@@ -33,8 +35,8 @@ pub(crate) fn probe(ourselves: &Process) -> Result<()> {
     }
 }
 
-fn collapse_empty(process: &Process, region: Region) -> Result<Outcome<()>> {
-    let read = open_memory(process).and_then(|it| it.read_at(&mut [0], region.start().0).ok());
+fn collapse_empty(process: &Process, memory: Option<&File>, region: Region) -> Result<Outcome<()>> {
+    let read = memory.and_then(|it| it.read_at(&mut [0], region.start().0).ok());
     if read != Some(1) {
         return Ok(Err(Refusal::Unreadable));
     }
@@ -47,22 +49,29 @@ fn check_mapping(map: &VmaMap, region: Region) -> Outcome<()> {
     match range.exclusion {
         Some(exclusion) => Err(Refusal::Excluded(exclusion)),
         None if range.locked => Err(Refusal::Locked),
+        None if !range.writable => Err(Refusal::Excluded(VmaExclusion::ReadOnly)),
         None => Ok(()),
     }
 }
 
 pub(crate) fn prefault(cx: &Context<'_>, regions: &[Region]) -> Result<Vec<ActionResult>> {
     let process = cx.process;
+    let memory = open_memory(process);
     let prefault = |region| {
+        // Backing can take milliseconds, in which the program may arrive.
+        let is_occupied = || cx.sample(region).map(|sample| sample.is_some());
+        if is_occupied()? {
+            return Ok(Err(Refusal::Occupied));
+        }
         backing::back_next_huge_page();
         if let Err(refusal) = check_mapping(&*cx.scanner.vma_map(process, VMA_MAP_MAX_AGE)?, region)
         {
             return Ok(Err(refusal));
         }
-        if cx.sample(region)?.is_some() {
+        if is_occupied()? {
             return Ok(Err(Refusal::Occupied));
         }
-        if let Err(refusal) = collapse_empty(process, region)? {
+        if let Err(refusal) = collapse_empty(process, memory.as_ref(), region)? {
             return Ok(Err(refusal));
         }
         if !cx.sample(region)?.is_some_and(|after| after.huge) {
