@@ -1,10 +1,17 @@
 //! A managed process, with the state that features keep for it between requests.
 
+use std::os::fd::AsRawFd;
+
+use nix::sys::resource::{Resource, getrlimit};
+
 use crate::mappings::file::ObjectMapping;
 use crate::overhead::pmu::CounterCache;
 use crate::process::identity::Identity;
 use crate::thp::interleave::NodeDeficits;
-use crate::{Process, Result};
+use crate::{Error, Process, Result};
+
+/// Kept for clients and for reading procfs, where a failure would make a live process look gone.
+const SPARE_DESCRIPTORS: u64 = 256;
 
 #[derive(Debug)]
 pub struct Target {
@@ -14,10 +21,19 @@ pub struct Target {
 }
 
 impl Target {
-    /// Fails with [`crate::Error::Gone`] unless `identity` still describes the process.
+    /// Fails with [`Error::Gone`] unless `identity` still describes the process.
     pub fn open(identity: Identity) -> Result<Self> {
+        let process = Process::open(identity)?;
+        let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).map_err(Error::call("getrlimit"))?;
+        // The kernel hands out the lowest free descriptor, so its number tells how many are open.
+        let in_use = u64::from(process.pidfd().as_raw_fd().cast_unsigned());
+        if in_use + SPARE_DESCRIPTORS.min(limit / 2) > limit {
+            return Err(Error::Unsupported(format!(
+                "the limit of {limit} open files leaves no room for it; each process takes two"
+            )));
+        }
         Ok(Self {
-            process: Process::open(identity)?,
+            process,
             counters: CounterCache::default(),
             node_deficits: NodeDeficits::default(),
         })

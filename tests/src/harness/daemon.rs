@@ -26,7 +26,7 @@ pub struct Launch {
     arguments: Vec<OsString>,
     environment: Vec<(&'static str, OsString)>,
     /// Mount commands that only the daemon sees the effect of.
-    mounts: String,
+    prelude: String,
     user: Option<u32>,
     /// As `setpriv` spells them.
     capabilities: Option<String>,
@@ -52,7 +52,7 @@ impl Launch {
             folder,
             arguments: Vec::new(),
             environment: Vec::new(),
-            mounts: String::new(),
+            prelude: String::new(),
             user: None,
             capabilities: None,
             runtime: None,
@@ -110,7 +110,7 @@ impl Launch {
 
     /// Shows the daemon an empty folder there.
     pub fn hiding(mut self, folder: &str) -> Self {
-        self.mounts += &format!("! [ -d {folder} ] || mount -t tmpfs none {folder}; ");
+        self.prelude += &format!("! [ -d {folder} ] || mount -t tmpfs none {folder}; ");
         self
     }
 
@@ -118,7 +118,12 @@ impl Launch {
     pub fn faking(mut self, file: &str, text: &str) -> Self {
         let fixture = self.folder.path().join(file.replace('/', "_"));
         fs::write(&fixture, text).unwrap();
-        self.mounts += &format!("! [ -e {file} ] || mount --bind {} {file}; ", fixture.display());
+        self.prelude += &format!("! [ -e {file} ] || mount --bind {} {file}; ", fixture.display());
+        self
+    }
+
+    pub fn limiting_open_files(mut self, limit: u32) -> Self {
+        self.prelude += &format!("ulimit -n {limit}; ");
         self
     }
 
@@ -138,12 +143,12 @@ impl Launch {
         } else if let Some(mut command) = self.runtime {
             command.arg(program("hugepaged"));
             command
-        } else if self.mounts.is_empty() {
+        } else if self.prelude.is_empty() {
             Command::new(program("hugepaged"))
         } else {
             let mut command = Command::new("unshare");
             command
-                .args(["--mount", "sh", "-ec", &format!("{}exec \"$@\"", self.mounts), "sh"])
+                .args(["--mount", "sh", "-ec", &format!("{}exec \"$@\"", self.prelude), "sh"])
                 .arg(program("hugepaged"));
             command
         };

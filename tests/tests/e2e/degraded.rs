@@ -94,3 +94,12 @@ fn the_units_capabilities_suffice_for_another_users_process() {
     }
     subject.verify();
 }
+
+#[test]
+fn out_of_descriptors_it_names_the_limit_and_loses_no_process() {
+    needs_real_kernel!("unshare");
+    let subjects: Vec<_> = (0..32).map(|_| Subject::reserving(1)).collect();
+    let daemon = Launch::on(subjects.iter().map(Subject::pid)).limiting_open_files(80).start();
+    assert!(eventually(|| daemon.log().contains("the limit of 80 open files")), "{}", daemon.log());
+    subjects.iter().for_each(|subject| assert_eq!(daemon.row(subject.pid())["pid"], subject.pid()));
+}
