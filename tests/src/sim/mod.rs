@@ -3,6 +3,8 @@
 mod kernel;
 mod memory;
 mod placement;
+mod process;
+mod region;
 mod replicas;
 mod tables;
 mod tape;
@@ -15,8 +17,10 @@ use hugepaged_policy::{
 };
 use hugepaged_types::{Bytes, DomainId, MemoryReading, ProcessId, Region, Usage};
 
-pub use kernel::{Kernel, SimProcess, SimRegion};
+pub use kernel::Kernel;
 pub use memory::Memory;
+pub use process::SimProcess;
+pub use region::SimRegion;
 pub use replicas::{Replication, SimHypervisor, SimReplicas};
 pub use tape::Tape;
 

@@ -4,8 +4,9 @@ use hugepaged_types::{
     Block, Bytes, Frame, LayoutSlice, MoveResult, Region, RegionLayout, Run, RunLengths, Span,
 };
 
-use super::kernel::{SimProcess, index};
+use super::kernel::index;
 use super::memory::{Memory, block_at};
+use super::process::SimProcess;
 
 impl SimProcess {
     /// Its one mapping ends with its last resident region.

@@ -9,7 +9,8 @@ use hugepaged_types::{
     Region, Replica, ReplicaCensus, ReplicaLayout, ReplicaRefusal, ReplicaRequest, Transfer,
 };
 
-use super::kernel::{Kernel, SimProcess, index};
+use super::kernel::{Kernel, index};
+use super::process::SimProcess;
 
 const ROOT_TABLES: u32 = 6;
 const FILL_STEP: usize = 64;

@@ -5,7 +5,8 @@ use hugepaged_types::{
     TablePlacement, TablesMoved, VirtAddr,
 };
 
-use super::kernel::{SimProcess, index};
+use super::kernel::index;
+use super::process::SimProcess;
 
 fn table(address: VirtAddr, level: Level, node: Node, children: &[(Node, u16)]) -> Table {
     let on = |node| children.iter().filter(|(at, _)| *at == node).map(|(_, count)| count).sum();
