@@ -1,4 +1,4 @@
-//! Order statistics: one disturbed run must not move a result.
+//! Medians, which one disturbed run does not move, and confidence intervals.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Spread {
@@ -32,6 +32,34 @@ impl std::fmt::Display for Spread {
     }
 }
 
+/// The geometric mean of ratios, and its 95% confidence interval.
+#[derive(Clone, Copy, Debug)]
+pub struct Interval {
+    mean: f64,
+    factor: f64,
+}
+
+impl Interval {
+    /// `None` for fewer than three ratios.
+    pub fn of(ratios: impl IntoIterator<Item = f64>) -> Option<Self> {
+        let logs: Vec<_> = ratios.into_iter().map(f64::ln).collect();
+        let count = Some(logs.len() as f64).filter(|&count| count >= 3.0)?;
+        let mean = logs.iter().sum::<f64>() / count;
+        let variance = logs.iter().map(|log| (log - mean).powi(2)).sum::<f64>() / (count - 1.0);
+        // Student's t, by the Cornish-Fisher series in the degrees of freedom.
+        let series = [1.59, 2.556, 2.822, 2.372, 1.96];
+        let t = series.into_iter().fold(0.0, |sum, term| sum / (count - 1.0) + term);
+        Some(Self { mean: mean.exp(), factor: (t * (variance / count).sqrt()).exp() })
+    }
+}
+
+impl std::fmt::Display for Interval {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { mean, factor } = *self;
+        write!(f, "{mean:.3} ({:.3}-{:.3})", mean / factor, mean * factor)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -46,6 +74,14 @@ mod tests {
     fn an_even_count_takes_the_midpoint() {
         let spread = Spread::of([4.0, f64::INFINITY, 1.0, 2.0]).unwrap();
         assert_eq!(spread.median, 3.0);
+    }
+
+    /// The logarithms have a standard error of 0.0707, and t is 2.776 for four degrees of freedom.
+    #[test]
+    fn an_interval_follows_students_t() {
+        let interval = Interval::of([-0.2, -0.1, 0.0, 0.1, 0.2].map(f64::exp)).unwrap();
+        assert_eq!(interval.to_string(), "1.000 (0.822-1.217)");
+        assert!(Interval::of([1.0, 2.0]).is_none());
     }
 
     #[test]

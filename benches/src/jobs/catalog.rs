@@ -60,7 +60,7 @@ pub const JOBS: [Job; 10] = [
     Job {
         name: "job:xz",
         description: "xz -9 on generated text",
-        size: |seconds| seconds * 1_000_000,
+        size: |seconds| seconds * 2_000_000,
         files: text,
         run: "exec xz -9 --threads=1 --stdout text",
         ..PLAIN
@@ -68,7 +68,7 @@ pub const JOBS: [Job; 10] = [
     Job {
         name: "job:zstd",
         description: "zstd --ultra -22 on generated text",
-        size: |seconds| seconds * 1_200_000,
+        size: |seconds| seconds * 2_000_000,
         files: text,
         run: "exec zstd --ultra -22 --single-thread --stdout text",
         ..PLAIN
@@ -76,7 +76,7 @@ pub const JOBS: [Job; 10] = [
     Job {
         name: "job:compiler",
         description: "c++ -O2 on generated uses of the standard containers",
-        size: |seconds| seconds * 12,
+        size: |seconds| seconds * 11,
         files: templates,
         run: "exec c++ -O2 -S -o - source.cc",
         ..PLAIN
@@ -84,7 +84,7 @@ pub const JOBS: [Job; 10] = [
     Job {
         name: "job:python",
         description: "Python builds a dictionary, and reads it in a scattered order",
-        size: |seconds| seconds * 500_000,
+        size: |seconds| seconds * 600_000,
         run: "exec python3 -c \"
 words = {str(key): key for key in range($N)}
 print(sum(words[str(step * 7919 % $N)] for step in range(2 * $N)))\"",
@@ -102,7 +102,7 @@ print(sum(words[str(step * 7919 % $N)] for step in range(2 * $N)))\"",
     Job {
         name: "job:jvm",
         description: "a JVM builds a HashMap, and updates it at random",
-        size: |seconds| seconds * 600_000,
+        size: |seconds| seconds * 1_000_000,
         files: |_| vec![("Index.java", include_str!("../../java/Index.java").into())],
         prepare: "javac Index.java",
         run: "exec java -Xmx$((N / 5000 + 256))m Index $N",
@@ -124,7 +124,7 @@ print(sum(words[str(step * 7919 % $N)] for step in range(2 * $N)))\"",
     Job {
         name: "job:rocksdb",
         description: "RocksDB fills a memtable, and reads it at random",
-        size: |seconds| seconds * 200_000,
+        size: |seconds| seconds * 150_000,
         run: "exec db_bench --db=store --benchmarks=fillrandom,readrandom --num=$N --seed=1 \
               --write_buffer_size=$((N * 200)) --disable_wal",
         ..PLAIN
@@ -132,7 +132,7 @@ print(sum(words[str(step * 7919 % $N)] for step in range(2 * $N)))\"",
     Job {
         name: "job:postgres",
         description: "PostgreSQL in single-user mode does a hash join in memory",
-        size: |seconds| seconds * 1_000_000,
+        size: |seconds| seconds * 1_150_000,
         files: |size| {
             let series = format!("generate_series(1, {size}::bigint)");
             let join = format!("{series} a JOIN {series} b ON a = b * 7919 % {size}");

@@ -14,10 +14,11 @@ use run::{Rival, Usage};
 use crate::{
     programs::compiled,
     report::{cell, new_table},
-    statistics::Spread,
+    statistics::{Interval, Spread},
     target::{Bound, judge},
 };
 
+const FILL: &str = "job:fill";
 pub const RUNS_PER_ROUND: u32 = 5;
 /// Shorter jobs are promised no share of the gain.
 const LONG_JOB_SECONDS: f64 = 10.0;
@@ -54,6 +55,12 @@ impl Rounds {
 
     fn speed(&self, rival: Rival, against: Rival) -> Option<Spread> {
         self.paired([rival, against], |it, other| other.seconds / it.seconds)
+    }
+
+    fn speeds(&self, rival: Rival) -> impl Iterator<Item = f64> {
+        self.0
+            .iter()
+            .filter_map(move |it| Some(it[&Rival::Nothing].seconds / it.get(&rival)?.seconds))
     }
 
     fn peak(&self, rival: Rival) -> Option<Spread> {
@@ -97,11 +104,31 @@ impl Rounds {
         let excess = |it: &Usage, alone: &Usage| it.peak_mebibytes - 1.02 * alone.peak_mebibytes;
         let excess = self.paired([us, Rival::Nothing], excess);
         judge("MiB at the peak beyond 1.02 of no daemon", Bound::AtMost(16.0), excess);
-        if job.name == "job:fill" {
+        if job.name == FILL {
             judge("share of the faults", Bound::AtMost(0.25), self.faults(us));
             judge("speed against all-huge", Bound::AtLeast(0.95), self.speed(us, Rival::AllHuge));
         }
     }
+}
+
+/// Only the jobs that every rival reaches are pooled. `fill` is not a real program.
+fn print_intervals(results: &[(&'static str, Rounds)]) {
+    let rivals = || Rival::ALL.into_iter().filter(|&rival| rival != Rival::Nothing);
+    let mut table = new_table(iter::once("speed (95% interval)").chain(rivals().map(Rival::name)));
+    let mut row = |name: &str, all: &[&Rounds]| {
+        let cell = |rival| Interval::of(all.iter().flat_map(|rounds| rounds.speeds(rival)));
+        let cells = rivals().map(|rival| cell(rival).map_or("-".into(), |it| it.to_string()));
+        table.add_row(iter::once(name.to_owned()).chain(cells));
+    };
+    let mut pooled = Vec::new();
+    for (name, rounds) in results {
+        row(name, &[rounds]);
+        if *name != FILL && rounds.speeds(Rival::AllHuge).next().is_some() {
+            pooled.push(rounds);
+        }
+    }
+    row("pooled", &pooled);
+    println!("\n{table}");
 }
 
 /// Returns the names of the jobs that failed.
@@ -125,6 +152,9 @@ pub fn run(
                 failed.push(job.name);
             }
         }
+    }
+    if !results.is_empty() {
+        print_intervals(&results);
     }
     if let Some(path) = plot.filter(|_| !results.is_empty()) {
         plot::draw(path, &results).with_context(|| format!("drawing {}", path.display()))?;

@@ -19,9 +19,12 @@ const LOAD: Load = Load { bytes: 64 * MIB, seconds: 60 };
 const SETTLING_TIME: Duration = Duration::from_secs(60);
 
 pub fn run(rounds: u16) -> Result<()> {
-    // The daemon keeps two descriptors for each process.
-    let room = getrlimit(Resource::RLIMIT_NOFILE)?.1.saturating_sub(200) / 2;
-    for count in [1_000, u16::try_from(room.min(10_000))?] {
+    // The daemon keeps two descriptors for each process, and a few hundred for itself.
+    let room = getrlimit(Resource::RLIMIT_NOFILE)?.1.saturating_sub(300) / 2;
+    for count in [1_000, 10_000] {
+        if room < count.into() {
+            println!("The limit on open files lets the daemon scan only about {room} of {count}.");
+        }
         let all: Vec<_> = (0..rounds).map(|_| measure(count)).collect::<Result<_>>()?;
         let of = |place: usize| Spread::of(all.iter().map(|figures| figures[place]));
         of(0).inspect(|it| println!("CPU seconds to meet {count} processes: {it:.1}"));

@@ -108,7 +108,7 @@ pub const STUDIES: [Study; 13] = [
 ];
 
 /// Gives the program turns until the condition holds, and returns the seconds that took.
-fn work_until(
+pub fn work_until(
     program: &mut dyn Program,
     what: &str,
     mut holds: impl FnMut() -> Result<bool>,

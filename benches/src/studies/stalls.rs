@@ -60,12 +60,8 @@ pub fn run(rounds: u16) -> Result<()> {
             [mebibytes(bytes).to_string()].into_iter().chain(figures.map(|it| cell(it, 2))),
         );
         println!("{table}\n");
-        judge("ms added while observing", Bound::AtMost(2.0), of(|it| it.observed - it.alone));
-        judge(
-            "slowest collapses added while promoting",
-            Bound::AtMost(2.0),
-            of(|it| (it.promoted - it.alone) / it.slowest_collapse),
-        );
+        judge("ms while observing", Bound::AtMost(2.0), of(|it| it.observed));
+        judge("ms while promoting", Bound::AtMost(2.0), of(|it| it.promoted));
         println!();
     }
     Ok(())

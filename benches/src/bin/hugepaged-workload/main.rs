@@ -4,7 +4,8 @@ mod memory;
 mod pattern;
 
 use std::{
-    io::{self, Read, Write},
+    fs::File,
+    io::{self, Read, Seek, Write},
     num::NonZeroUsize,
     time::{Duration, Instant},
 };
@@ -16,6 +17,7 @@ use hugepaged_bench::{
     size,
 };
 use memmap2::MmapMut;
+use procfs::{FromRead, process::Schedstat};
 
 use crate::{
     memory::Memory,
@@ -58,6 +60,7 @@ fn main() -> Result<()> {
     let (one_page_in, one_region_in) = (options.one_page_in.get(), options.one_region_in.get());
     let memory = Memory::filled(options.size.try_into()?, options.pages, one_page_in)?;
     let mut reader = Reader::new(options.pattern, memory.words(), one_page_in, one_region_in)?;
+    let schedstat = options.stalls.then(|| File::open("/proc/self/schedstat")).transpose()?;
     let mut stdout = io::stdout().lock();
     writeln!(stdout, "{READY}")?;
 
@@ -73,8 +76,8 @@ fn main() -> Result<()> {
         let (started, mut reads, mut slowest) = (Instant::now(), 0, Duration::ZERO);
         while started.elapsed() < TURN {
             reads += reader.read_batch() as u128;
-            if options.stalls {
-                slowest = slowest.max(slowest_of_map_touch_and_unmap()?);
+            if let Some(schedstat) = &schedstat {
+                slowest = slowest.max(slowest_of_map_touch_and_unmap(schedstat)?);
             }
         }
         writeln!(
@@ -88,12 +91,20 @@ fn main() -> Result<()> {
     Ok(writeln!(stdout, "checksum ok")?)
 }
 
-fn slowest_of_map_touch_and_unmap() -> Result<Duration> {
+/// A kernel thread that takes the CPU is not a stall of the call, so time in the run queue is left out.
+fn slowest_of_map_touch_and_unmap(schedstat: &File) -> Result<Duration> {
+    let queued_before = time_in_run_queue(schedstat)?;
     let start = Instant::now();
     let mut page = MmapMut::map_anon(4096)?;
     let mapped = Instant::now();
     std::hint::black_box(&mut page)[0] = 1;
     let touched = Instant::now();
     drop(page);
-    Ok(touched.elapsed().max(touched - mapped).max(mapped - start))
+    let slowest = touched.elapsed().max(touched - mapped).max(mapped - start);
+    Ok(slowest.saturating_sub(time_in_run_queue(schedstat)? - queued_before))
+}
+
+fn time_in_run_queue(mut schedstat: &File) -> Result<Duration> {
+    schedstat.rewind()?;
+    Ok(Duration::from_nanos(Schedstat::from_read(schedstat)?.run_delay))
 }
