@@ -27,6 +27,10 @@ pub struct Quota {
 impl Quota {
     pub const MANAGING: Self = Self { busy: 64, ticking: 32, asleep: 32 };
     pub const OBSERVING: Self = Self { busy: 12, ticking: 4, asleep: 4 };
+
+    pub const fn total(self) -> usize {
+        self.busy + self.ticking + self.asleep
+    }
 }
 
 struct Listed {

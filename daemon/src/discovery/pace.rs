@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use hugepaged_types::Share;
 
+use super::listing::Quota;
+
 /// Programs change their user and title as they start, and seldom later.
 pub const STARTUP_PERIOD: Duration = Duration::from_secs(10);
 const FIRST_INTERVAL: Duration = Duration::from_millis(10);
@@ -15,7 +17,7 @@ const INTERVAL: Duration = Duration::from_secs(2);
 /// bound the wait on a slow machine, and after a flood of new processes.
 const LIST_COST: Duration = Duration::from_micros(3);
 const READ_COST: Duration = Duration::from_micros(100);
-const ROUTINE_READS: usize = 100;
+const ROUTINE_READS: usize = Quota::MANAGING.total();
 
 pub struct Pace {
     pub is_managing: bool,
@@ -63,6 +65,6 @@ mod tests {
             pace.interval_after(Duration::from_millis(millis), 10_000, None).as_secs_f64().round()
         };
         assert_eq!([3000, 5, 20, 20, 900, 20].map(&mut after), [2.0, 2.0, 2.0, 4.0, 4.0, 4.0]);
-        assert_eq!([3000, 3000].map(&mut after), [4.0, 8.0]);
+        assert_eq!([3000, 3000].map(&mut after), [4.0, 9.0]);
     }
 }

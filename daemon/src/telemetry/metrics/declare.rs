@@ -1,9 +1,7 @@
 //! Declares a set of metrics, so that each metric's field, name, labels and help are written once.
 
-use prometheus::core::Collector;
-use prometheus::{
-    CounterVec, GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry,
-};
+use prometheus::core::{Atomic, Collector, GenericCounterVec};
+use prometheus::{GaugeVec, Histogram, HistogramOpts, IntCounter, Opts, Registry};
 
 /// Each entry is `field: Type = "name" ["label", ...], "help";`.
 macro_rules! metric_set {
@@ -36,13 +34,7 @@ impl Metric for IntCounter {
     }
 }
 
-impl Metric for IntCounterVec {
-    fn create(options: Opts, labels: &[&str]) -> prometheus::Result<Self> {
-        Self::new(options, labels)
-    }
-}
-
-impl Metric for CounterVec {
+impl<P: Atomic + 'static> Metric for GenericCounterVec<P> {
     fn create(options: Opts, labels: &[&str]) -> prometheus::Result<Self> {
         Self::new(options, labels)
     }
