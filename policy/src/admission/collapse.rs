@@ -49,6 +49,9 @@ pub(crate) fn admit_collapse(
     }
     process.regions.update(slot, &criteria, |record| record.stage = Stage::Pending);
     host.headroom.charge(&process.cgroups, holes);
+    if !who.waives(Waiver::Ranking) {
+        process.payoff.charge(&process.mmu);
+    }
     host.spend_rate(Bytes::REGION);
 
     let cause = match who {

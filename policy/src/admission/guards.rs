@@ -108,7 +108,7 @@ impl HostState {
 
     /// Why the process must leave huge pages to others, if it must.
     pub fn yield_reason(&self, process: &ProcessState, budgets: &Budgets) -> Option<State> {
-        if self.gains_too_little(process, budgets) {
+        if self.gains_too_little(process, budgets) || self.costs_too_much(process, budgets) {
             Some(State::LowOverhead)
         } else {
             (self.now < process.yields_until).then_some(State::Budget)
@@ -125,6 +125,16 @@ impl HostState {
         let min_overhead = self.min_overhead(process);
         self.policy().is_some_and(|policy| !policy.gains_enough(process.mmu.overhead, min_overhead))
             && (budgets.is_scarce(process) || self.is_memory_scarce(process))
+            && budgets.below_guarantee(process) == Bytes::ZERO
+    }
+
+    /// An object outlives its mappers, so their age says nothing about what it will gain. Nor is a
+    /// collapse weighed where 1 GiB pages are asked for, which cost far more.
+    fn costs_too_much(&self, process: &ProcessState, budgets: &Budgets) -> bool {
+        process.payoff.is_overdrawn(process.footprint.cpu_time, self.now)
+            && !(process.id.is_object() || self.settings.dry_run || self.builds_gigantic())
+            && self.policy().is_some_and(Policy::needs_heat)
+            && self.settings.promotion.min_overhead > Share::NONE
             && budgets.below_guarantee(process) == Bytes::ZERO
     }
 

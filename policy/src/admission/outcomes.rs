@@ -3,7 +3,7 @@
 use hugepaged_types::{ActionResult, Bytes, Refusal, Reply, Request};
 
 use crate::interface::{Action, Cause, Command, Notice};
-use crate::model::{HostState, ProcessState, RegionRecord, Stage};
+use crate::model::{HostState, ProcessState, Stage};
 use crate::task::{Change, Completion, ProcessContext};
 
 /// Updates the records, accounts and back-offs with the reply to a queued request, and reports it.
@@ -17,7 +17,10 @@ pub(crate) fn settle(cause: Cause, done: &Completion<'_>, cx: &mut ProcessContex
     match done.reply {
         Reply::Promoted(results) => {
             report(Action::Promote, results);
-            settle_promotions(results, cause, cx);
+            match done.request {
+                Request::Prefault(_) => settle_prefaults(results, cx),
+                _ => settle_promotions(results, cx),
+            }
         }
         Reply::Demoted(results) => {
             report(Action::Demote, results);
@@ -71,46 +74,59 @@ fn release(request: &Request, process: &mut ProcessState, host: &HostState) {
     }
 }
 
-fn settle_promotions(results: &[ActionResult], cause: Cause, cx: &mut ProcessContext<'_>) {
-    let ProcessContext { process, host, out } = cx;
-    let (now, criteria) = (host.now, host.criteria(process));
+fn settle_promotions(results: &[ActionResult], cx: &mut ProcessContext<'_>) {
+    let (now, criteria) = (cx.host.now, cx.host.criteria(cx.process));
     for result in results {
-        let is_prefault = cause == Cause::Growth;
-        if is_prefault && result.outcome.is_ok() {
-            // A scan that was under way has found the region empty, and dropped its record.
-            process.regions.find_or_insert(result.region, &criteria);
-        }
-        let settle = if is_prefault {
-            RegionRecord::settle_prefault
-        } else {
-            RegionRecord::settle_promotion
-        };
+        let process = &mut *cx.process;
         process
             .regions
-            .update_region(result.region, &criteria, |it| settle(it, result.outcome, now));
-        if is_prefault && let Some(lead) = &mut process.lead {
-            lead.note_attempt(result, now);
+            .update_region(result.region, &criteria, |it| it.settle_promotion(result.outcome, now));
+        if let Ok(filled) = result.outcome {
+            process.footprint.anonymous += Bytes::pages(filled);
+            process.added.promoted(Bytes::pages(filled), cx.host.kernel.splitting_frees);
+            process.payoff.note_collapse(result.took);
         }
-        match result.outcome {
-            Ok(filled) => {
-                process.footprint.anonymous +=
-                    if is_prefault { Bytes::REGION } else { Bytes::pages(filled) };
-                process.added.promoted(Bytes::pages(filled), host.kernel.splitting_frees);
-                process.cgroup_full.succeed(now);
-            }
-            Err(Refusal::ThpDisabled) => process.footprint.thp_disabled = true,
-            Err(Refusal::CgroupFull) => _ = process.cgroup_full.fail(now),
-            Err(_) => {}
-        }
-        if result.outcome == Err(Refusal::NoHugePageFree) || result.stalled() {
-            if let Some(retry_in) = host.fragmentation.fail(now) {
-                out.emit(Notice::Fragmented { retry_in });
-            }
-        } else if result.outcome.is_ok() {
-            host.fragmentation.succeed(now);
-        }
+        settle_allocation(result, cx);
     }
-    out.announce(Change::Regions(process.id));
+    cx.out.announce(Change::Regions(cx.process.id));
+}
+
+/// The lead answers for the holes of these huge pages, until it has judged them.
+fn settle_prefaults(results: &[ActionResult], cx: &mut ProcessContext<'_>) {
+    let (now, criteria) = (cx.host.now, cx.host.criteria(cx.process));
+    for result in results {
+        let process = &mut *cx.process;
+        process
+            .regions
+            .update_region(result.region, &criteria, |it| it.settle_prefault(result.outcome, now));
+        let is_in_lead = process.lead.as_mut().is_some_and(|lead| lead.note_attempt(result, now));
+        if result.outcome.is_ok() {
+            process.footprint.anonymous += Bytes::REGION;
+            if !is_in_lead {
+                process.added.promoted(Bytes::REGION, true);
+            }
+        }
+        settle_allocation(result, cx);
+    }
+    cx.out.announce(Change::Regions(cx.process.id));
+}
+
+/// Books what an attempt at a huge page says about the process, its cgroup and the host.
+fn settle_allocation(result: &ActionResult, cx: &mut ProcessContext<'_>) {
+    let ProcessContext { process, host, out } = cx;
+    match result.outcome {
+        Ok(_) => process.cgroup_full.succeed(host.now),
+        Err(Refusal::ThpDisabled) => process.footprint.thp_disabled = true,
+        Err(Refusal::CgroupFull) => _ = process.cgroup_full.fail(host.now),
+        Err(_) => {}
+    }
+    if result.outcome == Err(Refusal::NoHugePageFree) || result.stalled() {
+        if let Some(retry_in) = host.fragmentation.fail(host.now) {
+            out.emit(Notice::Fragmented { retry_in });
+        }
+    } else if result.outcome.is_ok() {
+        host.fragmentation.succeed(host.now);
+    }
 }
 
 /// The zero pages that these splits have freed.

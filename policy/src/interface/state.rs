@@ -39,7 +39,7 @@ named_states! {
     AddedRss "max-added-rss" "filling the holes would grow the process past max_added_rss"
     Budget "max-huge" "hot, but promotion.max_huge is spent"
     RuleBudget "rule-max-huge" "hot, but the rule's max_huge is spent"
-    LowOverhead "low-overhead" "hot, but the process would gain less than min_overhead, and budget or memory is scarce"
+    LowOverhead "low-overhead" "hot, but the process gains too little to be served faster, or while budget or memory is scarce"
     MemoryPressure "memory-pressure" "the host or one of its cgroups is short of memory"
     LimitUnreadable "limit-unreadable" "has holes to fill, and its cgroup's limit cannot be read"
     Fragmented "fragmented" "no huge page is free without reclaim or a stall; backing off"

@@ -17,7 +17,7 @@ const MAX_DEBT: Duration = Duration::from_secs(300);
 const SCAN_COST: Duration = Duration::from_micros(200);
 /// In debt, each busy process may delay the others by this many such scans.
 const MAX_COST_FACTOR: u32 = 12;
-/// Idle processes together get about a tenth of the budget. So few are not slowed down at all.
+/// Idle processes together get a twentieth of the budget. So few are not slowed down at all.
 const IDLE_FACTOR: u32 = 20;
 const FEW_IDLE: u32 = 16;
 
@@ -48,6 +48,11 @@ impl CpuBudget {
 
     pub fn debt(&self) -> Duration {
         self.owed.saturating_sub(CREDIT)
+    }
+
+    /// Whether half of the credit is left, so that work which only saves time may hurry.
+    pub fn has_spare(&self) -> bool {
+        self.owed < CREDIT / 2
     }
 
     pub fn time_to_earn(&self, cpu_time: Duration) -> Duration {

@@ -1,5 +1,6 @@
 //! The fronts at which a process grows, and its lead: the huge pages made ahead of them.
 
+use std::mem;
 use std::time::Duration;
 
 use hugepaged_types::{
@@ -7,8 +8,9 @@ use hugepaged_types::{
 };
 use smart_default::SmartDefault;
 
-use super::front::{Direction, Findings, Front, STALL_TIME};
+use super::front::{Direction, Findings, Front, MAX_GAP};
 use super::growth::MAX_HOLES;
+use super::pace::{Pace, STALL_TIME};
 use super::regions::RegionTable;
 use crate::time::{Backoff, Time};
 
@@ -18,6 +20,9 @@ const FIRST_TIME_TO_MOVE: Duration = Duration::from_millis(10);
 /// Looks that keep taking this long, as among very many mappings, cost more than a lead saves.
 const SLOW_LOOK: Duration = Duration::from_millis(10);
 const MAX_SLOW_LOOKS: u8 = 3;
+/// The waste that a new process is allowed, and the most that earlier use can make up for.
+const FIRST_CREDIT: Bytes = Bytes::mib(48);
+const MAX_CREDIT: Bytes = Bytes::mib(128);
 
 #[derive(Debug, SmartDefault)]
 pub(crate) struct Lead {
@@ -27,12 +32,17 @@ pub(crate) struct Lead {
     slow_looks: u8,
     /// The last look has not been acted on yet.
     pub is_fresh: bool,
+    /// A front has wanted more than there was room for.
+    pub is_cramped: bool,
     /// As of the last look, some front would be outrun during a long request.
     pub is_racing: bool,
     /// What making one huge page has taken lately.
     #[default(Duration::from_micros(300))]
     cost: Duration,
-    /// A front left more of its huge pages empty than it used.
+    /// The huge pages that the process has used, less twice what it has left empty.
+    #[default(FIRST_CREDIT)]
+    credit: Bytes,
+    /// The credit has run out.
     pub wasted: Backoff,
 }
 
@@ -40,14 +50,18 @@ fn is_dense(sample: &RegionSample) -> bool {
     !sample.huge && sample.exclusion.is_none() && sample.holes() <= MAX_HOLES
 }
 
-/// The steps from `origin` to other memory, past the one region that the program may be in.
+/// The steps from `origin` to other memory, past the regions that the program may be filling.
 fn room_ahead<'a>(
     origin: Region,
     ahead: impl Iterator<Item = &'a RegionSample>,
     to_edge: u64,
+    is_new: impl Fn(Region) -> bool,
 ) -> u64 {
     let distance = |sample: &RegionSample| sample.region.0.abs_diff(origin.0);
-    let is_current = |sample: &&RegionSample| distance(sample) == 1 && !sample.huge;
+    let is_current = |sample: &&RegionSample| {
+        !sample.huge
+            && (distance(sample) == 1 || (distance(sample) <= MAX_GAP + 1 && is_new(sample.region)))
+    };
     ahead.into_iter().find(|sample| !is_current(sample)).map_or(to_edge, distance)
 }
 
@@ -60,6 +74,7 @@ pub(super) fn find_fronts(
     let was_dense = |region| {
         known.find(region).is_some_and(|it| known.get(it).resident + MAX_HOLES >= PAGES_PER_REGION)
     };
+    let is_new = |region| known.find(region).is_none();
     let (mut found, mut start) = (Vec::new(), 0);
     let is_same_run = |low: &RegionSample, high: &RegionSample| {
         low.region.next() == high.region && is_dense(low) && is_dense(high)
@@ -71,8 +86,8 @@ pub(super) fn find_fronts(
             continue;
         }
         let (lowest, highest) = (run[0].region, run[run.len() - 1].region);
-        let up = room_ahead(highest, above.iter(), scan.span.end.0 - highest.0);
-        let down = room_ahead(lowest, below.iter().rev(), lowest.0 + 1 - scan.span.start.0);
+        let up = room_ahead(highest, above.iter(), scan.span.end.0 - highest.0, is_new);
+        let down = room_ahead(lowest, below.iter().rev(), lowest.0 + 1 - scan.span.start.0, is_new);
         for (origin, direction, end) in
             [(highest, Direction::Up, up), (lowest, Direction::Down, down)]
         {
@@ -96,15 +111,37 @@ impl Lead {
         found.sort_by_key(|&(_, _, (dense, _))| std::cmp::Reverse(dense));
         for (origin, direction, extent) in found {
             let is_known = self.fronts.iter().any(|front| front.covers(origin, direction));
-            if !is_known && self.fronts.len() < MAX_FRONTS && !self.wasted.is_waiting(now) {
-                self.fronts.push(Front::new(origin, direction, extent, now, time_to_move));
+            if !is_known && !self.wasted.is_waiting(now) && self.make_room(now) {
+                self.fronts.push(Front::new(
+                    origin,
+                    direction,
+                    extent,
+                    Pace::new(now, time_to_move),
+                ));
                 self.next_look = now;
             }
         }
     }
 
+    /// Drops the front that has rested longest with nothing at stake, if there are too many.
+    fn make_room(&mut self, now: Time) -> bool {
+        if self.fronts.len() == MAX_FRONTS {
+            self.is_cramped = true;
+            let rests = self.fronts.iter().map(|front| front.spare_for(now)).enumerate();
+            if let Some((index, Some(_))) = rests.max_by_key(|&(_, rest)| rest) {
+                self.fronts.swap_remove(index);
+            }
+        }
+        self.fronts.len() < MAX_FRONTS
+    }
+
     pub fn has_fronts(&self) -> bool {
         !self.fronts.is_empty()
+    }
+
+    /// Whether its past fronts have a bearing on the next.
+    pub fn has_history(&self) -> bool {
+        self.credit != FIRST_CREDIT || self.wasted.has_failed()
     }
 
     /// Whether the region is a huge page that the program may not have reached or filled yet.
@@ -132,14 +169,15 @@ impl Lead {
         wanted.into_iter().map(|(_, region)| region).collect()
     }
 
-    pub fn note_attempt(&mut self, result: &ActionResult, now: Time) {
+    /// Returns false if the front that asked for it has been dropped since.
+    pub fn note_attempt(&mut self, result: &ActionResult, now: Time) -> bool {
         let is_made = result.outcome.is_ok();
-        _ = self.fronts.iter_mut().any(|front| front.note_attempt(result.region, is_made));
         // A quick refusal says nothing about the cost.
         if is_made || result.took > self.cost {
             self.cost = (self.cost * 3 + result.took.min(STALL_TIME)) / 4;
         }
         self.next_look = now;
+        self.fronts.iter_mut().any(|front| front.note_attempt(result.region, is_made))
     }
 
     /// Takes a look's samples. Every front ends unless `may_go_on`.
@@ -152,14 +190,19 @@ impl Lead {
             if front.follow(samples, now, &mut found) && may_go_on && !is_too_costly {
                 return true;
             }
-            let (holes, used) = (front.close(samples, &mut found), Bytes::regions(front.used));
-            if holes * 2 > used || is_too_costly {
-                self.wasted.fail(now);
-            } else if used > Bytes::ZERO {
-                self.wasted.succeed(now);
-            }
+            front.close(samples, &mut found);
             false
         });
+        let (credit, waste) = (self.credit + found.used, found.holes * 2);
+        self.credit = credit.saturating_sub(waste).min(MAX_CREDIT);
+        if waste > credit || is_too_costly {
+            self.wasted.fail(now);
+        } else if self.credit == MAX_CREDIT {
+            self.wasted.succeed(now);
+        }
+        if mem::take(&mut self.is_cramped) {
+            self.fronts.iter_mut().for_each(|front| front.make_way(samples, now, &mut found));
+        }
         self.is_fresh = true;
         self.is_racing = self.fronts.iter().any(|front| front.is_fast(now));
         self.next_look = self.fronts.iter().map(|front| front.next_look(now)).min().unwrap_or(now);

@@ -12,9 +12,12 @@ mod layout;
 mod lead;
 mod mmu;
 mod numa;
+mod pace;
+mod payoff;
 mod process;
 mod queue;
 mod regions;
+mod reuse;
 mod vcpu_groups;
 mod windows;
 

@@ -13,8 +13,10 @@ use super::layout::Layout;
 use super::lead::{Lead, find_fronts};
 use super::mmu::MmuLoad;
 use super::numa::{RecentCpus, TableHomes};
+use super::payoff::Payoff;
 use super::queue::RequestQueue;
-use super::regions::RegionTable;
+use super::regions::{Criteria, RegionTable};
+use super::reuse::Reuse;
 use super::windows::SampleWindows;
 use crate::interface::{Cause, Host, Mode, ProcessSettings};
 use crate::time::{Backoff, Time};
@@ -44,9 +46,11 @@ pub(crate) struct ProcessState {
     pub gigabytes: Gigabytes,
     pub layout: Layout,
     pub growth: Growth,
-    /// Only while it has fronts, or backs off from them.
+    /// Only while it has fronts, or has had some.
     pub lead: Option<Box<Lead>>,
+    pub reuse: Reuse,
     pub mmu: MmuLoad,
+    pub payoff: Payoff,
     pub added: AddedAccount,
     pub windows: SampleWindows,
     /// When an estimate of its benefit was last started.
@@ -81,6 +85,7 @@ impl ProcessState {
         if self.id.is_object() {
             return;
         }
+        self.payoff.note_scan(now);
         if kernel.can_override_thp {
             self.growth.note(scan, &self.regions, now);
         }
@@ -104,6 +109,16 @@ impl ProcessState {
         if scan.footprint.vcpus > 0 {
             self.guest.get_or_insert_default().ram.clone_from(&scan.guest_ram);
         }
+    }
+
+    /// Returns whether a region has appeared, or changed its state.
+    pub fn merge_scan(&mut self, scan: &ScanResult, criteria: &Criteria) -> bool {
+        let has_changed = self.regions.merge(scan.span, &scan.regions, criteria);
+        // Where huge pages are contested, or lead to larger ones, each must earn its place.
+        if self.reuse.has_credit() && !(criteria.watch_huge || criteria.prove_huge) {
+            self.reuse.extend_hot(&scan.regions, &mut self.regions, &self.windows, criteria);
+        }
+        has_changed
     }
 
     /// To be called once the scan's regions are merged.

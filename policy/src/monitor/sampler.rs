@@ -21,6 +21,8 @@ const WINDOW_LIMIT: usize = 2048;
 /// A pass samples one in this many of the regions whose hotness is known, and at least a few.
 const ROUTINE_SHARE: usize = 16;
 const ROUTINE_MINIMUM: usize = 8;
+/// The CPU budget's debt thins that share: to a half at this debt, to a third at twice as much.
+const DEBT_STEP_SECONDS: u64 = 4;
 /// A region is not sampled again by routine sooner than this many windows.
 const FRESH_WINDOWS: u32 = 5;
 /// A window that differs from the average by this many pages shows a change of phase.
@@ -140,8 +142,8 @@ impl Sampler {
     /// Merges the scan, and gathers the regions for the next window.
     fn scanned(&mut self, scan: &ScanResult, process: &mut ProcessState, host: &HostState) {
         let (criteria, depth) = (host.criteria(process), host.sampling_depth(process));
+        self.has_seen_change |= process.merge_scan(scan, &criteria);
         let ProcessState { regions, windows, .. } = process;
-        self.has_seen_change |= regions.merge(scan.span, &scan.regions, &criteria);
         self.cursor = scan.span.end;
         for sample in &scan.regions {
             let Some(slot) = regions.find(sample.region) else { continue };
@@ -172,9 +174,11 @@ impl Sampler {
         let age = host.now.since(record.cleared_at.time());
         let is_stale =
             record.hotness.is_none() || age >= host.settings.sampling.window * FRESH_WINDOWS;
-        let one_in = (total / ROUTINE_MINIMUM).clamp(1, ROUTINE_SHARE);
-        is_stale
-            && (self.random.usize(..one_in) == 0 || (record.is_huge() && self.alert_passes > 0))
+        let mut one_in = (total / ROUTINE_MINIMUM).clamp(1, ROUTINE_SHARE) as u64;
+        if record.hotness.is_some() {
+            one_in *= 1 + host.cpu.debt().as_secs() / DEBT_STEP_SECONDS;
+        }
+        is_stale && (self.random.u64(..one_in) == 0 || (record.is_huge() && self.alert_passes > 0))
     }
 
     /// Counts a window for each region whose result is clear. This is where a region is found hot.
@@ -183,6 +187,8 @@ impl Sampler {
         let (now, criteria) = (host.now, host.criteria(process));
         let Sampling { window, hot_pages, .. } = host.settings.sampling;
         let share = now.since(opened).div_duration_f64(window);
+        // What the first pass finds has not been seen to grow.
+        let follows_growth = self.passes > 0 && process.is_managed() && !process.id.is_object();
         let (mut in_doubt, mut to_confirm) = (Vec::new(), Vec::new());
         for sample in samples {
             process.regions.update_region(sample.region, &criteria, |record| {
@@ -203,7 +209,11 @@ impl Sampler {
                 if is_phase_change && record.is_huge() {
                     self.alert_passes = 2;
                 }
+                let was_undecided = record.is_hot().is_none();
                 record.count_window(pages, hot_pages);
+                if let Some(is_hot) = record.is_hot().filter(|_| was_undecided && follows_growth) {
+                    process.reuse.note_verdict(is_hot);
+                }
                 // Cold takes one window and hot two, so a share that is not confirmed looks cold.
                 if record.is_hot().is_none() {
                     to_confirm.push(sample.region);
@@ -245,6 +255,7 @@ impl Sampler {
         self.interval = next.clamp(fast, steady);
         self.is_steady = self.interval == steady;
         self.passes += 1;
+        process.reuse.end_pass();
         self.alert_passes = self.alert_passes.saturating_sub(1);
         self.phase = Phase::Idle;
         self.cursor = Region::FIRST;

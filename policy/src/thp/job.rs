@@ -70,7 +70,7 @@ impl HostTask for OperatorJobs {
     fn on_reply(&mut self, _: Cause, reply: &Reply, cx: &mut ProcessContext<'_>) {
         if let Reply::Scanned(scan) = reply {
             let criteria = cx.host.criteria(cx.process);
-            cx.process.regions.merge(scan.span, &scan.regions, &criteria);
+            cx.process.merge_scan(scan, &criteria);
         }
         if let Some(job) = self.0.as_mut().filter(|job| job.current() == Some(cx.process.id)) {
             job.on_reply(reply, cx);

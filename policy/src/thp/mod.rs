@@ -8,6 +8,7 @@ mod prefault;
 mod promotion;
 mod rebalance;
 mod remap;
+mod search;
 mod zero_fill;
 
 pub(crate) use bloat::BloatRecovery;

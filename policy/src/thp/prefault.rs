@@ -8,28 +8,14 @@ use std::mem;
 
 use hugepaged_types::GrowthSample;
 
+use super::search::Search;
 use crate::admission::{Budgets, admit_prefault, admit_split, may_prefault, room_for_lead};
-use crate::model::SCAN_LIMIT;
 use crate::prelude::*;
 
 /// Huge pages made between two looks at the fronts.
-const BATCH: u64 = 4;
+const BATCH: u64 = 8;
 /// A withdrawn request has no reply, so a busy process is considered again after this long.
-const RETRY: Duration = Duration::from_millis(250);
-/// Searches for fronts use at most 1% of a core.
-const SEARCH_DUTY: DutyCycle = DutyCycle(100);
-/// A scan that took longer was blocked, not busy.
-const MAX_SCAN_COST: Duration = Duration::from_millis(20);
-
-/// A scan for new fronts, after the process's RSS has changed. The sampler's next scan may be a
-/// window away.
-#[derive(Debug, Default)]
-struct Search {
-    /// `None` once the scan has ended.
-    cursor: Option<Region>,
-    sent_at: Time,
-    not_before: Time,
-}
+pub(super) const RETRY: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Default)]
 pub(crate) struct Prefaulter {
@@ -70,13 +56,10 @@ impl HostTask for Prefaulter {
         match reply {
             Reply::Growth(samples) => follow(samples, cx),
             Reply::Scanned(scan) => {
-                let criteria = cx.host.criteria(cx.process);
-                cx.process.regions.merge(scan.span, &scan.regions, &criteria);
+                let known = cx.process.regions.len();
+                cx.process.merge_scan(scan, &cx.host.criteria(cx.process));
                 if let Some(search) = self.searches.get_mut(&cx.process.id) {
-                    let cost = now.since(search.sent_at).min(MAX_SCAN_COST);
-                    search.cursor = Some(scan.span.end).filter(|end| *end != Region::END);
-                    let crowded = cx.host.cpu.crowded_interval(false);
-                    search.not_before = now + SEARCH_DUTY.idle_after(cost).max(crowded);
+                    search.scanned(scan, cx.process.regions.len() > known, cx.host);
                 }
             }
             Reply::Failed(_) => follow(&[], cx),
@@ -85,7 +68,8 @@ impl HostTask for Prefaulter {
     }
 
     fn observe(&mut self, id: ProcessId, reply: &Reply, cx: &mut HostContext<'_>) {
-        if matches!(reply, Reply::Scanned(_)) && cx.processes[&id].lead.is_some() {
+        let has_fronts = || cx.processes[&id].lead.as_ref().is_some_and(|lead| lead.has_fronts());
+        if matches!(reply, Reply::Scanned(_)) && has_fronts() {
             self.growing.insert(id);
             self.due = Some(cx.host.now);
         }
@@ -93,8 +77,8 @@ impl HostTask for Prefaulter {
 
     fn on_change(&mut self, change: Change, host: &HostState) {
         match change {
-            Change::Resized(id) if host.kernel.can_prefault => {
-                self.searches.entry(id).or_default().cursor.get_or_insert(Region::FIRST);
+            Change::Resized(id) if !id.is_object() => {
+                self.searches.entry(id).or_default().start();
                 self.due = Some(host.now);
             }
             Change::Settings if !self.growing.is_empty() => self.due = Some(host.now),
@@ -109,29 +93,8 @@ impl Prefaulter {
     }
 }
 
-fn is_busy(process: &ProcessState) -> bool {
+pub(super) fn is_busy(process: &ProcessState) -> bool {
     process.requests.has(|cause| cause == Cause::Growth)
-}
-
-impl Search {
-    /// Returns when to poll again, or `None` if the search can be forgotten.
-    fn poll(&mut self, cx: &mut ProcessContext<'_>) -> Option<Time> {
-        let ProcessContext { process, host, out } = cx;
-        if host.now < self.not_before {
-            return Some(self.not_before);
-        }
-        let from = self.cursor?;
-        let is_backing_off = process.lead.as_ref().is_some_and(|it| it.wasted.is_waiting(host.now));
-        if !may_prefault(process, host) || !process.added.has_baseline() || is_backing_off {
-            return None;
-        }
-        if !is_busy(process) {
-            self.sent_at = host.now;
-            process.requests.push(Request::Scan { from, limit: SCAN_LIMIT }, Cause::Growth);
-            out.dispatch(process.id);
-        }
-        Some(host.now + RETRY)
-    }
 }
 
 /// Extends the process's lead after a look, or else asks for the next look. Returns when to come
@@ -146,11 +109,12 @@ fn lead(id: ProcessId, budgets: &mut Option<Budgets>, cx: &mut HostContext<'_>) 
         lead.follow(&[], false, now);
     }
     if !lead.has_fronts() {
-        process.lead.take_if(|lead| !lead.wasted.has_failed());
+        process.lead.take_if(|lead| !lead.has_history());
         return None;
     }
     let next_look = if may_go_on { lead.next_look } else { now };
     let wanted = if mem::take(&mut lead.is_fresh) { lead.wanted(now) } else { Vec::new() };
+    lead.is_cramped |= room < BATCH.min(wanted.len() as u64);
     if is_busy || !cx.host.may_inspect(process) {
         return Some(now + RETRY);
     }

@@ -1,4 +1,4 @@
-//! Huge pages ahead of a heap that grows. A kernel that cannot make them must be left as it was.
+//! Huge pages ahead of a heap that grows, where the kernel can make them, and just behind it.
 
 use std::fs;
 
@@ -102,4 +102,26 @@ fn case_39_a_heap_that_turns_sparse_ends_within_the_cap() {
     }));
     assert!(eventually(|| heap.excess() <= Bytes::mib(1)), "{} too much", heap.excess());
     heap.subject.verify();
+}
+
+#[test]
+fn without_a_lead_what_continues_hot_growth_is_promoted_unsampled() {
+    needs_real_kernel!();
+    let mut subject = Subject::reserving(32);
+    let daemon = Daemon::managing(&subject, "promotion.fault = '4KiB'");
+    daemon.wait_for_scans([subject.pid()]);
+    daemon.json("pause");
+    subject.fill(0..8, 512);
+    subject.heat(0..8);
+    daemon.json("resume");
+    daemon.wait_for_huge(&subject, 8);
+    daemon.wait_for_scans([subject.pid()]);
+
+    // Neither part is ever touched again.
+    subject.fill(8..12, 512);
+    subject.fill(20..24, 512);
+    daemon.wait_for_huge(&subject, 12);
+    daemon.wait_for_state(subject.pid(), "cold", Bytes::mib(8));
+    assert_eq!(subject.huge_among(0..32), Vec::from_iter(0..12));
+    subject.verify();
 }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use hugepaged_policy::{Event, Settings};
-use hugepaged_tests::sim::{Sim, SimRegion};
+use hugepaged_policy::{Event, Mode, ProcessSettings, Settings};
+use hugepaged_tests::sim::{Sim, SimProcess, SimRegion};
 use hugepaged_types::{ProcessId, Share};
 
 /// Runs as the daemon does, with every scan at this cost and each of `changing` resized twice a
@@ -66,6 +66,28 @@ fn a_busy_process_is_not_left_waiting_when_the_crowd_around_it_goes_idle_or_exit
         run(&mut sim, 5, cost, &[]);
         assert_eq!(sim.huge(ids[0]), 1);
     }
+}
+
+#[test]
+fn windows_on_a_large_observed_process_keep_to_the_budget() {
+    let mut sim = Sim::new(Settings::default());
+    let observed = ProcessSettings { mode: Mode::Observe, ..Default::default() };
+    sim.admit(observed, SimProcess::new(vec![SimRegion::HOT; 8192], false));
+    let mut run = |seconds: u32| {
+        let mut total = Duration::ZERO;
+        for _ in 0..seconds {
+            let before = sim.kernel.regions_cleared;
+            sim.run(1.0);
+            let cleared = u32::try_from(sim.kernel.regions_cleared - before).unwrap();
+            let used = Duration::from_micros(500) * cleared;
+            sim.send(Event::CpuUsed(used));
+            total += used;
+        }
+        total.as_secs_f64() / f64::from(seconds)
+    };
+    run(600);
+    let used = run(400);
+    assert!((0.005..0.011).contains(&used), "{used} of a core");
 }
 
 #[test]

@@ -75,7 +75,8 @@ fn a_walker_takes_the_budget_from_a_streamer_that_came_first() {
     for pmu in SOURCES {
         let mut sim = sim(PolicyChoice::Auto, 256, pmu);
         let streamer = sim.spawn(STREAMER);
-        sim.run(30.0);
+        // It gains so little that its promotions are spread out.
+        sim.run(60.0);
         assert_eq!(sim.huge(streamer), 256, "with enough for all, all hot memory is promoted");
         let walker = sim.spawn(WALKER);
         sim.run(15.0);

@@ -106,6 +106,37 @@ fn several_threads_share_the_lead() {
 }
 
 #[test]
+fn blocks_that_are_mapped_downward_and_filled_upward_get_huge_pages() {
+    for size in [4, 8] {
+        let mut program = Program::new();
+        let blocks = (0..SIZE / size).rev().flat_map(|block| block * size..(block + 1) * size);
+        program.fill(blocks, DENSE, [0.003, 0.004]);
+        assert!(program.share_of_faults() < 0.3, "{size}: {}", program.share_of_faults());
+    }
+}
+
+#[test]
+fn a_heap_that_grows_in_bursts_is_caught_at_each() {
+    let mut program = Program::new();
+    for burst in 0..SIZE / 64 {
+        program.fill(burst * 64..(burst + 1) * 64, DENSE, [0.001, 0.002]);
+        program.sim.run(0.4);
+    }
+    assert!(program.share_of_faults() < 0.2, "{}", program.share_of_faults());
+}
+
+#[test]
+fn fronts_that_rest_make_way_for_one_that_moves() {
+    let mut program = Program::new();
+    for start in (0..10).map(|heap| heap * 50) {
+        program.fill(start..start + 24, DENSE, [0.002, 0.003]);
+    }
+    (program.faults, program.since_resize) = (0, 0.0);
+    program.fill(700..1000, DENSE, [0.001, 0.002]);
+    assert!(program.faults < 60 * 512, "{} regions were faulted in", program.faults / 512);
+}
+
+#[test]
 fn a_program_that_writes_zeroes_keeps_its_lead_by_base_pages_that_prove_it() {
     let mut program = Program::new();
     program.fill(0..SIZE, ZEROES, FAST);
@@ -233,7 +264,7 @@ fn fragmentation_is_tried_once_and_then_waited_out() {
     let mut program = Program::new();
     program.sim.kernel.is_fragmented = true;
     program.fill(0..500, DENSE, FAST);
-    assert!((1..=4).contains(&program.growth_actions(Action::Promote)));
+    assert!((1..=8).contains(&program.growth_actions(Action::Promote)));
 }
 
 proptest! {

@@ -206,6 +206,11 @@ impl RegionRecord {
         }
     }
 
+    /// Its coverage stays at zero, so it ranks below the regions that have been sampled.
+    pub fn presume_hot(&mut self) {
+        self.hotness = Some(Hotness::Hot);
+    }
+
     pub fn is_promoted(&self) -> bool {
         self.backing == Backing::Promoted
     }

@@ -228,7 +228,11 @@ impl RegionTable {
                     self.update(slot, criteria, |record| record.observe(sample, criteria.now));
                     true
                 }
-                None => self.update(slot, criteria, |record| record.observe_empty(criteria.now)),
+                None => self.update(slot, criteria, |record| {
+                    // A prefault's region is empty until its outcome.
+                    record.observe_empty(criteria.now)
+                        || (record.stage == Stage::Pending && !criteria.dry_run)
+                }),
             };
             changed |= self.get(slot).state != state;
             if keep {
