@@ -29,7 +29,7 @@ pub fn judge_all(comparison: &Comparison) {
     let against = |baseline, measure| comparison.ratio(Peer::Hugepaged, baseline, measure);
     let (baseline, share) =
         match comparison.gains(Peer::AllHuge) && !comparison.bloats(Peer::AllHuge) {
-            true => (Peer::AllHuge, 0.98),
+            true => (Peer::AllHuge, 0.99),
             false => (Peer::Base, 0.99),
         };
     judge(
