@@ -48,7 +48,11 @@ pub(crate) struct AddedAccount {
     irreversible: Bytes,
     /// The kernel's count of granted huge faults, all of which are in `filled`.
     faults_granted: u32,
-    /// A pass has ended since that count was read.
+    /// Those of their pages whose zeroes have not been counted yet.
+    faults_unchecked: Bytes,
+    /// What those faults may add beyond the cap, until their zero pages are counted.
+    pub lead_allowance: Bytes,
+    /// A pass has ended, or room has been made, since that count was read.
     pub needs_fault_count: bool,
     /// An operator's job waits for the zero pages to be counted.
     pub is_check_awaited: bool,
@@ -71,10 +75,14 @@ impl AddedAccount {
 
     /// How much more may be added, by promotions and granted faults together.
     pub fn room(&self, holdings: &Holdings<'_>) -> Bytes {
+        self.room_with(Bytes::ZERO, holdings)
+    }
+
+    fn room_with(&self, allowance: Bytes, holdings: &Holdings<'_>) -> Bytes {
         let promised = holdings.regions.totals.promised;
         let filled = self.filled.unwrap_or(holdings.anonymous).max(self.irreversible);
         let cap = holdings.cap(filled.max(holdings.regions.totals.added));
-        cap.saturating_sub(filled.max(holdings.at_worst()) + promised)
+        (cap + allowance).saturating_sub(filled.max(holdings.at_worst()) + promised)
     }
 
     /// By how much the holes that we have filled may exceed the cap.
@@ -84,7 +92,8 @@ impl AddedAccount {
 
     /// The limit on granted faults that uses up the room.
     pub fn fault_limit(&self, holdings: &Holdings<'_>) -> u32 {
-        let regions = u32::try_from(self.room(holdings).whole_regions()).unwrap_or(u32::MAX);
+        let room = self.room_with(self.lead_allowance, holdings);
+        let regions = u32::try_from(room.whole_regions()).unwrap_or(u32::MAX);
         self.faults_granted.saturating_add(regions)
     }
 
@@ -94,8 +103,31 @@ impl AddedAccount {
     }
 
     pub fn faults_counted(&mut self, granted: u32) {
-        self.add(Bytes::regions(granted.saturating_sub(self.faults_granted)));
+        let new = Bytes::regions(granted.saturating_sub(self.faults_granted));
+        self.add(new);
+        self.faults_unchecked += new;
         self.faults_granted = granted;
+    }
+
+    /// Takes the table's totals from before a count of zeroes, and returns the data that the count
+    /// found in granted faults. With more unchecked pages than faults, some have moved or are not
+    /// ours, and only scans can lower `filled`.
+    pub fn faults_checked(
+        &mut self,
+        (unchecked, worst): (Bytes, Bytes),
+        regions: &RegionTable,
+    ) -> Bytes {
+        if unchecked > self.faults_unchecked {
+            return Bytes::ZERO;
+        }
+        let totals = &regions.totals;
+        let counted = unchecked.saturating_sub(totals.unchecked);
+        let data = worst.saturating_sub(totals.added + totals.unchecked).min(counted);
+        self.faults_unchecked = self.faults_unchecked.saturating_sub(counted);
+        self.worst_at_last_pass = self.worst_at_last_pass.saturating_sub(data);
+        self.freed(data);
+        self.needs_fault_count |= data > Bytes::ZERO;
+        data
     }
 
     /// A limit has been lifted, and with it the kernel's count. All its credit may have been used.
@@ -129,6 +161,7 @@ impl AddedAccount {
         });
         let worst = holdings.at_worst();
         self.filled = Some(filled.min(worst.max(self.worst_at_last_pass)));
+        self.faults_unchecked = self.faults_unchecked.min(self.filled());
         self.worst_at_last_pass = worst;
         self.needs_fault_count = true;
     }

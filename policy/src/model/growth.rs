@@ -72,6 +72,8 @@ pub(crate) struct Growth {
     /// Where its next memory is likely to come from.
     pub node: Option<Node>,
     owes_until: Time,
+    /// A scan has shown it to be dense, and nobody has acted on that yet.
+    pub has_turned_dense: bool,
 }
 
 impl Growth {
@@ -91,6 +93,7 @@ impl Growth {
             self.has_baseline = scan.span.end == Region::END;
             return;
         }
+        let was_dense = self.is_dense(now);
         let grown = Bytes::regions(new.len() as u64);
         self.lately.add(grown, now, REGION_TIME);
         self.overall.add(grown, now, GIGABYTE_TIME);
@@ -112,6 +115,7 @@ impl Growth {
                 _ => self.samples.push(sampled),
             }
         }
+        self.has_turned_dense |= self.is_dense(now) && !was_dense;
     }
 
     /// When the first sampled region that is huge has had its time to fill.
@@ -153,8 +157,12 @@ impl Growth {
         self.dense_bits = self.dense_bits << 1 | u16::from(is_dense);
     }
 
+    pub fn is_backing_off(&self, now: Time) -> bool {
+        now < self.distrusted_until
+    }
+
     fn is_trusted(&self, now: Time) -> bool {
-        self.dense_bits.count_zeros() <= MAX_SPARSE && now >= self.distrusted_until
+        self.dense_bits.count_zeros() <= MAX_SPARSE && !self.is_backing_off(now)
     }
 
     pub fn is_growing(&self, now: Time) -> bool {

@@ -158,7 +158,8 @@ impl ProcessState {
     /// How much promotions may still add, beside the faults that have been granted.
     pub fn room_for_holes(&self) -> Bytes {
         let limit = self.thp_override.fault_limit.max(self.wanted_override.fault_limit);
-        self.added.room(&self.holdings()).saturating_sub(self.added.credit(limit))
+        let under_cap = self.added.credit(limit).saturating_sub(self.added.lead_allowance);
+        self.added.room(&self.holdings()).saturating_sub(under_cap)
     }
 
     /// Has its page tables counted again as soon as the rate allows.

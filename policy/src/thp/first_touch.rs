@@ -1,9 +1,11 @@
 //! Overrides the host's THP settings for a process, on the patched kernel: the page size that its
 //! faults get, whether khugepaged may collapse it, and where its page tables come from.
 
+use std::mem;
+
 use hugepaged_types::{FaultSize, ThpOverride};
 
-use crate::admission::{Budgets, Requester};
+use crate::admission::{Budgets, Requester, lead_allowance, may_lead_by_faults};
 use crate::interface::FaultChoice;
 use crate::prelude::*;
 
@@ -23,6 +25,13 @@ pub(crate) fn update_overrides(cx: &mut HostContext<'_>) {
         }
     }
     cx.out.announce(Change::FaultGrants);
+}
+
+/// The next reading of memory would come too late for a fast grower.
+pub(super) fn grant_if_earned(id: ProcessId, cx: &mut HostContext<'_>) {
+    if cx.processes.get_mut(&id).is_some_and(|it| mem::take(&mut it.growth.has_turned_dense)) {
+        update_overrides(cx);
+    }
 }
 
 fn wanted_override(process: &ProcessState, budgets: &Budgets, host: &HostState) -> ThpOverride {
@@ -93,6 +102,9 @@ impl ProcessTask for OverrideSender {
         let process = &mut *cx.process;
         process.added.needs_fault_count = false;
         if process.wanted_override.fault_limit.is_some() {
+            let may_lead = may_lead_by_faults(process, cx.host);
+            process.added.lead_allowance =
+                if may_lead { lead_allowance(process) } else { Bytes::ZERO };
             process.wanted_override.fault_limit =
                 Some(process.added.fault_limit(&process.holdings()));
         } else {

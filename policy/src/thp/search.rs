@@ -1,10 +1,10 @@
-//! Scans a process while it grows, to find its fronts and its newly filled regions. The sampler's
-//! next scan may be a window away.
+//! Scans a process while it grows, to find its fronts, its newly filled regions and the huge faults
+//! that it has taken. The sampler's next scan may be a window away.
 
 use hugepaged_types::ScanResult;
 
 use super::prefault::{RETRY, is_busy};
-use crate::admission::{SamplingDepth, may_prefault};
+use crate::admission::{SamplingDepth, may_lead_by_faults, may_prefault};
 use crate::model::SCAN_LIMIT;
 use crate::prelude::*;
 
@@ -30,8 +30,10 @@ pub(super) struct Search {
 
 fn is_useful(process: &ProcessState, host: &HostState) -> bool {
     let is_backing_off = process.lead.as_ref().is_some_and(|it| it.wasted.is_waiting(host.now));
-    let may_lead = may_prefault(process, host) && process.added.has_baseline() && !is_backing_off;
-    may_lead || (process.reuse.has_credit() && host.sampling_depth(process) == SamplingDepth::Full)
+    let may_lead = (may_prefault(process, host) && !is_backing_off)
+        || (may_lead_by_faults(process, host) && !process.growth.is_backing_off(host.now));
+    (may_lead && process.added.has_baseline())
+        || (process.reuse.has_credit() && host.sampling_depth(process) == SamplingDepth::Full)
 }
 
 impl Search {

@@ -98,8 +98,10 @@ impl ProcessTask for ZeroFillCheck {
     fn on_reply(&mut self, done: &Completion<'_>, cx: &mut ProcessContext<'_>) {
         let ProcessContext { process, host, out } = cx;
         let Some(mut pass) = self.pass.take() else { return };
+        let mut renews_lead = false;
         if let Reply::Zeroes(counts) = done.reply {
             let criteria = host.criteria(process);
+            let before = (process.regions.totals.unchecked, process.holdings().at_worst());
             for count in counts {
                 process
                     .regions
@@ -108,10 +110,14 @@ impl ProcessTask for ZeroFillCheck {
                     pass.holes.push((zeroes, count.region));
                 }
             }
+            let proved = process.added.faults_checked(before, &process.regions);
+            // Each page that proves full makes room for a fault, which saves more than a count costs.
+            renews_lead = proved * 2 > Bytes::regions(counts.len() as u64);
         }
         let cost = done.took.min(MAX_COST);
         pass.cost += cost;
-        let is_urgent = overrun_of(process) > TOLERANCE || process.added.is_check_awaited;
+        let is_urgent =
+            renews_lead || overrun_of(process) > TOLERANCE || process.added.is_check_awaited;
         self.next_request = host.now + if is_urgent { cost } else { DUTY.idle_after(cost) };
         if pass.cursor != Region::END {
             self.pass = Some(pass);

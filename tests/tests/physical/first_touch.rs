@@ -28,7 +28,7 @@ fn one_touch_takes_a_zeroed_gigabyte_and_reclaim_gives_its_zeroes_back() {
 
 #[test]
 #[ignore = "needs the VM lab: ./dev test --kernel"]
-fn auto_grants_huge_faults_to_dense_growth_within_the_cap_on_added_rss() {
+fn auto_grants_huge_faults_to_dense_growth_within_the_cap_and_the_lead() {
     let mut subject = Subject::reserving(4096);
     subject.fill(0..128, 512);
     let daemon = Daemon::managing(&subject, "");
@@ -43,13 +43,28 @@ fn auto_grants_huge_faults_to_dense_growth_within_the_cap_on_added_rss() {
     // No daemon could see this burst in time. On huge pages it would take 2 GiB.
     let own = Bytes::regions(top) + Bytes::pages(1024u64) + Bytes::mib(1);
     subject.order(Order::Touch { regions: top..top + 1024, pages: 1 });
+    let excess = || subject.anonymous().saturating_sub(Share::percent(102).of(own));
     for _ in 0..2 {
-        assert!(
-            subject.anonymous() <= Share::percent(102).of(own),
-            "{} for {own}",
-            subject.anonymous()
-        );
+        assert!(excess() <= Bytes::mib(16), "{} too much", excess());
         daemon.wait_for_scans([subject.pid()]);
     }
+    assert!(eventually(|| excess() <= Bytes::mib(1)), "{} too much", excess());
     subject.order(Order::VerifyData);
+}
+
+#[test]
+#[ignore = "needs the VM lab: ./dev test --kernel"]
+fn case_39_a_dense_heap_finds_huge_pages_at_its_first_touch() {
+    let mut subject = Subject::reserving(48);
+    let daemon = Daemon::managing(&subject, "");
+    // The cap alone allows no huge fault below 100 MiB.
+    let mut huge_at_once = 0;
+    for start in (0..48).step_by(4) {
+        daemon.wait_for_scans([subject.pid()]);
+        subject.order(Order::Touch { regions: start..start + 4, pages: 1 });
+        huge_at_once += subject.huge_among(start..start + 4).len();
+        subject.order(Order::Touch { regions: start..start + 4, pages: 512 });
+    }
+    assert!(huge_at_once >= 16, "{huge_at_once}");
+    subject.verify();
 }

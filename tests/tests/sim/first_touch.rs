@@ -29,15 +29,25 @@ impl Grower {
         self.sim.kernel.processes[&self.id].governance.fault
     }
 
+    /// What it holds beyond its data and this share of that.
+    fn excess(&self, cap: Share) -> Bytes {
+        let own: Bytes = self.sim.regions(self.id).iter().map(|it| Bytes::pages(it.data)).sum();
+        self.sim.resident(self.id).saturating_sub(own + cap.of(own))
+    }
+
+    /// Writes `data` pages of the next region, and returns whether that took a huge fault.
+    fn touch(&mut self, data: u16) -> bool {
+        let huge = self.sim.kernel.processes.get_mut(&self.id).unwrap().grant_fault();
+        let new = if huge { SimRegion::bloated(data) } else { SimRegion::new(data, 0) };
+        self.sim.change(self.id, self.top..self.top + 1, |region| *region = new);
+        self.top += 1;
+        huge
+    }
+
     /// Writes `data` pages of each of so many regions in each tenth of a second.
     fn grow(&mut self, seconds: usize, regions: usize, data: u16) {
         for _ in 0..seconds * 10 {
-            for index in self.top..self.top + regions {
-                let huge = self.sim.kernel.processes.get_mut(&self.id).unwrap().grant_fault();
-                let new = if huge { SimRegion::bloated(data) } else { SimRegion::new(data, 0) };
-                self.sim.change(self.id, index..index + 1, |region| *region = new);
-            }
-            self.top += regions;
+            (0..regions).for_each(|_| _ = self.touch(data));
             self.sim.send(Event::Resized(self.id));
             self.sim.run(0.1);
         }
@@ -144,19 +154,55 @@ fn the_limit_on_faults_rises_as_the_granted_pages_prove_full() {
     assert!(granted > cap * 3, "{granted} under a cap of {cap}");
 }
 
+#[test]
+fn case_39_most_of_a_steady_fill_takes_huge_faults() {
+    // The seconds that a region takes with one fault and with 512, and the most that may take 512.
+    for (on_huge, on_base, most) in [(0.0006, 0.0017, 256), (0.002, 0.004, 64), (0.02, 0.02, 20)] {
+        let mut grower =
+            Grower::capped(Settings::default(), ProcessSettings::default().max_added_rss);
+        let mut base_regions = 0;
+        for index in 0..1024 {
+            let is_huge = grower.touch(512);
+            base_regions += u32::from(!is_huge);
+            if index % 16 == 0 {
+                grower.sim.send(Event::Resized(grower.id));
+            }
+            grower.sim.run(if is_huge { on_huge } else { on_base });
+        }
+        assert!(base_regions <= most, "{base_regions} at {on_huge} s");
+    }
+}
+
+#[test]
+fn huge_pages_that_only_moved_do_not_pass_for_granted_faults_that_proved_full() {
+    let mut grower = Grower::capped(Settings::default(), ProcessSettings::default().max_added_rss);
+    grower.grow(3, 5, 512);
+    grower.sim.run(1.0);
+    (0..16).for_each(|_| _ = grower.touch(1));
+    grower.sim.change(grower.id, 50..150, |region| *region = SimRegion::new(0, 0));
+    grower.sim.change(grower.id, 2000..2100, |region| *region = SimRegion::bloated(512));
+    grower.sim.send(Event::Resized(grower.id));
+    assert!(grower.excess(Share::percent(2)) > Bytes::mib(8));
+    grower.sim.run(10.0);
+    assert!(grower.excess(Share::percent(2)) <= Bytes::mib(1));
+}
+
 proptest! {
     #![proptest_config(crate::seeded(48))]
 
     #[test]
-    fn granted_faults_never_take_a_process_past_its_cap(
+    fn granted_faults_never_take_a_process_past_its_cap_and_its_lead(
+        (cap, lead) in prop_oneof![Just((1, Bytes::ZERO)), Just((2, Bytes::mib(16)))],
         spurts in prop::collection::vec((1..3usize, 1..12usize, prop_oneof![Just(512), 470..512u16, 1..512u16]), 1..12),
     ) {
-        let mut grower = Grower::capped(Settings::default(), ProcessSettings::default().max_added_rss);
+        let cap = Share::percent(cap);
+        let mut grower = Grower::capped(Settings::default(), AddedRss::Share(cap));
         grower.grow(5, 20, 512);
         for (seconds, regions, data) in spurts {
             grower.grow(seconds, regions, data);
-            let own = grower.sim.regions(grower.id).iter().map(|it| Bytes::pages(it.data)).sum();
-            prop_assert!(grower.sim.resident(grower.id) <= Share::percent(102).of(own));
+            prop_assert!(grower.excess(cap) <= lead, "{}", grower.excess(cap));
         }
+        grower.sim.run(10.0);
+        prop_assert!(grower.excess(cap) <= lead.min(Bytes::mib(1)), "{}", grower.excess(cap));
     }
 }
