@@ -122,7 +122,7 @@ fn a_heap_that_grows_in_bursts_is_caught_at_each() {
         program.fill(burst * 64..(burst + 1) * 64, DENSE, [0.001, 0.002]);
         program.sim.run(0.4);
     }
-    assert!(program.share_of_faults() < 0.2, "{}", program.share_of_faults());
+    assert!(program.share_of_faults() < 0.1, "{}", program.share_of_faults());
 }
 
 #[test]
