@@ -218,7 +218,7 @@ impl Scheduler {
             }
         }
         if let Reply::Scanned(scan) = reply {
-            cx.process.end_scan(scan);
+            cx.process.end_scan(scan, sent.cause == Some(Cause::Growth));
         }
         Some(task.needs_page_access())
     }

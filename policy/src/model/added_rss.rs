@@ -118,6 +118,7 @@ impl AddedAccount {
         regions: &RegionTable,
     ) -> Bytes {
         if unchecked > self.faults_unchecked {
+            self.faults_unchecked = Bytes::ZERO;
             return Bytes::ZERO;
         }
         let totals = &regions.totals;
@@ -134,6 +135,7 @@ impl AddedAccount {
     pub fn limit_ended(&mut self, limit: Option<u32>) {
         self.add(self.credit(limit));
         self.faults_granted = 0;
+        self.lead_allowance = Bytes::ZERO;
     }
 
     pub fn promoted(&mut self, filled: Bytes, splitting_frees: bool) {
@@ -161,7 +163,7 @@ impl AddedAccount {
         });
         let worst = holdings.at_worst();
         self.filled = Some(filled.min(worst.max(self.worst_at_last_pass)));
-        self.faults_unchecked = self.faults_unchecked.min(self.filled());
+        self.faults_unchecked = self.faults_unchecked.min(holdings.regions.totals.unchecked);
         self.worst_at_last_pass = worst;
         self.needs_fault_count = true;
     }

@@ -72,8 +72,10 @@ pub(crate) struct Growth {
     /// Where its next memory is likely to come from.
     pub node: Option<Node>,
     owes_until: Time,
-    /// A scan has shown it to be dense, and nobody has acted on that yet.
-    pub has_turned_dense: bool,
+    /// A huge page in locked memory cannot be split, so its holes would stay.
+    grows_locked: bool,
+    /// A scan has changed whether it counts as dense, and nobody has acted on that yet.
+    pub has_new_verdict: bool,
 }
 
 impl Growth {
@@ -94,6 +96,7 @@ impl Growth {
             return;
         }
         let was_dense = self.is_dense(now);
+        self.grows_locked |= new.iter().any(|it| it.locked && it.exclusion.is_none());
         let grown = Bytes::regions(new.len() as u64);
         self.lately.add(grown, now, REGION_TIME);
         self.overall.add(grown, now, GIGABYTE_TIME);
@@ -115,7 +118,7 @@ impl Growth {
                 _ => self.samples.push(sampled),
             }
         }
-        self.has_turned_dense |= self.is_dense(now) && !was_dense;
+        self.has_new_verdict |= self.is_dense(now) != was_dense;
     }
 
     /// When the first sampled region that is huge has had its time to fill.
@@ -157,12 +160,13 @@ impl Growth {
         self.dense_bits = self.dense_bits << 1 | u16::from(is_dense);
     }
 
-    pub fn is_backing_off(&self, now: Time) -> bool {
-        now < self.distrusted_until
+    /// Whether no dense growth would earn it huge faults.
+    pub fn is_distrusted(&self, now: Time) -> bool {
+        self.grows_locked || now < self.distrusted_until
     }
 
     fn is_trusted(&self, now: Time) -> bool {
-        self.dense_bits.count_zeros() <= MAX_SPARSE && !self.is_backing_off(now)
+        self.dense_bits.count_zeros() <= MAX_SPARSE && !self.is_distrusted(now)
     }
 
     pub fn is_growing(&self, now: Time) -> bool {

@@ -121,9 +121,12 @@ impl ProcessState {
         has_changed
     }
 
-    /// To be called once the scan's regions are merged.
-    pub fn end_scan(&mut self, scan: &ScanResult) {
-        if scan.span.end == Region::END {
+    /// To be called once the scan's regions are merged. A search in several slices may overlap the
+    /// sampler's pass, and so cannot confirm it.
+    pub fn end_scan(&mut self, scan: &ScanResult, is_search: bool) {
+        if is_search && scan.span.start != Region::FIRST {
+            self.added.needs_fault_count = true;
+        } else if scan.span.end == Region::END {
             self.added.pass_ended(&Holdings::of(&self.settings, &self.footprint, &self.regions));
         }
     }

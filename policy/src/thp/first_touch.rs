@@ -28,8 +28,9 @@ pub(crate) fn update_overrides(cx: &mut HostContext<'_>) {
 }
 
 /// The next reading of memory would come too late for a fast grower.
-pub(super) fn grant_if_earned(id: ProcessId, cx: &mut HostContext<'_>) {
-    if cx.processes.get_mut(&id).is_some_and(|it| mem::take(&mut it.growth.has_turned_dense)) {
+pub(super) fn follow_density(id: ProcessId, cx: &mut HostContext<'_>) {
+    let Some(process) = cx.processes.get_mut(&id) else { return };
+    if mem::take(&mut process.growth.has_new_verdict) && process.is_managed() {
         update_overrides(cx);
     }
 }

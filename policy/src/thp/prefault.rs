@@ -8,7 +8,7 @@ use std::mem;
 
 use hugepaged_types::GrowthSample;
 
-use super::first_touch::grant_if_earned;
+use super::first_touch::follow_density;
 use super::search::Search;
 use crate::admission::{Budgets, admit_prefault, admit_split, may_prefault, room_for_lead};
 use crate::prelude::*;
@@ -69,7 +69,7 @@ impl HostTask for Prefaulter {
     }
 
     fn observe(&mut self, id: ProcessId, reply: &Reply, cx: &mut HostContext<'_>) {
-        grant_if_earned(id, cx);
+        follow_density(id, cx);
         let has_fronts = || cx.processes[&id].lead.as_ref().is_some_and(|lead| lead.has_fronts());
         if matches!(reply, Reply::Scanned(_)) && has_fronts() {
             self.growing.insert(id);

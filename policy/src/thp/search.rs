@@ -31,7 +31,7 @@ pub(super) struct Search {
 fn is_useful(process: &ProcessState, host: &HostState) -> bool {
     let is_backing_off = process.lead.as_ref().is_some_and(|it| it.wasted.is_waiting(host.now));
     let may_lead = (may_prefault(process, host) && !is_backing_off)
-        || (may_lead_by_faults(process, host) && !process.growth.is_backing_off(host.now));
+        || (may_lead_by_faults(process, host) && !process.growth.is_distrusted(host.now));
     (may_lead && process.added.has_baseline())
         || (process.reuse.has_credit() && host.sampling_depth(process) == SamplingDepth::Full)
 }

@@ -11,7 +11,7 @@ use crate::prelude::*;
 const BATCH: usize = 32;
 /// A smaller overrun is not worth a huge page.
 const TOLERANCE: Bytes = Bytes::mib(1);
-/// Counting uses at most 5% of a core, and 0.2% while it keeps finding nothing new.
+/// Counting uses 5% of a core unless it is urgent, and 0.2% while it keeps finding nothing new.
 const DUTY: DutyCycle = DutyCycle(20);
 const IDLE_DUTY: DutyCycle = DutyCycle(500);
 /// A count that took longer was blocked, not busy.
@@ -116,8 +116,9 @@ impl ProcessTask for ZeroFillCheck {
         }
         let cost = done.took.min(MAX_COST);
         pass.cost += cost;
-        let is_urgent =
-            renews_lead || overrun_of(process) > TOLERANCE || process.added.is_check_awaited;
+        let is_urgent = renews_lead
+            || overrun_of(process) > TOLERANCE + process.added.lead_allowance
+            || process.added.is_check_awaited;
         self.next_request = host.now + if is_urgent { cost } else { DUTY.idle_after(cost) };
         if pass.cursor != Region::END {
             self.pass = Some(pass);

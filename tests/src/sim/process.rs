@@ -134,6 +134,7 @@ impl SimProcess {
                     && index(region) + GIGABYTE <= self.regions.len(),
                 gigantic: model.gigantic,
                 is_pte_mapped: model.is_pte_mapped,
+                locked: model.locked,
                 ..RegionSample::private(region, model.resident, Access::Touched(model.touched(now)))
             }
             .with_lazy_free(model.lazy_free),

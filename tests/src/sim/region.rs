@@ -22,6 +22,7 @@ pub struct SimRegion {
     pub lazy_free: u16,
     pub shared: bool,
     pub pinned: bool,
+    pub locked: bool,
     /// Some mapper of an object maps its huge page by PTEs.
     pub is_pte_mapped: bool,
     /// Where it has been placed, if anywhere.
@@ -53,6 +54,7 @@ impl SimRegion {
             lazy_free: 0,
             shared: false,
             pinned: false,
+            locked: false,
             is_pte_mapped: false,
             block: None,
             gigantic: false,

@@ -175,16 +175,34 @@ fn case_39_most_of_a_steady_fill_takes_huge_faults() {
 
 #[test]
 fn huge_pages_that_only_moved_do_not_pass_for_granted_faults_that_proved_full() {
-    let mut grower = Grower::capped(Settings::default(), ProcessSettings::default().max_added_rss);
+    for moved in 64..=100 {
+        let mut grower =
+            Grower::capped(Settings::default(), ProcessSettings::default().max_added_rss);
+        grower.grow(3, 5, 512);
+        grower.sim.run(1.0);
+        (0..16).for_each(|_| _ = grower.touch(1));
+        grower.sim.change(grower.id, 150 - moved..150, |region| *region = SimRegion::new(0, 0));
+        grower
+            .sim
+            .change(grower.id, 2000..2000 + moved, |region| *region = SimRegion::bloated(512));
+        grower.sim.send(Event::Resized(grower.id));
+        assert!(grower.excess(Share::percent(2)) > Bytes::mib(8));
+        grower.sim.run(10.0);
+        assert!(grower.excess(Share::percent(2)) <= Bytes::mib(1), "{moved} moved");
+    }
+}
+
+#[test]
+fn growth_in_locked_memory_ends_the_grant_for_good() {
+    let mut grower = Grower::new(Settings::default());
     grower.grow(3, 5, 512);
-    grower.sim.run(1.0);
-    (0..16).for_each(|_| _ = grower.touch(1));
-    grower.sim.change(grower.id, 50..150, |region| *region = SimRegion::new(0, 0));
-    grower.sim.change(grower.id, 2000..2100, |region| *region = SimRegion::bloated(512));
-    grower.sim.send(Event::Resized(grower.id));
-    assert!(grower.excess(Share::percent(2)) > Bytes::mib(8));
-    grower.sim.run(10.0);
-    assert!(grower.excess(Share::percent(2)) <= Bytes::mib(1));
+    assert_eq!(grower.fault(), Some(FaultSize::Huge));
+    grower.sim.change(grower.id, 2000..2001, |region| {
+        *region = SimRegion::bloated(1);
+        region.locked = true;
+    });
+    grower.grow(3, 5, 512);
+    assert_eq!(grower.fault(), None);
 }
 
 proptest! {
