@@ -18,6 +18,10 @@ const TOLERATED_LOSS: f64 = 0.005;
 const ESTIMATE_FACTOR: f64 = 10.0;
 /// The copy takes less. The rest of a longer collapse was spent outside the process's locks.
 const MAX_STALL: Duration = Duration::from_millis(1);
+/// What a huge page ahead of growth saves in faults.
+const PREFAULT_SAVING: Duration = Duration::from_millis(1);
+/// What searches may cost before any has paid.
+const FIRST_SEARCHES: Duration = Duration::from_millis(5);
 
 #[derive(Debug, SmartDefault)]
 pub(crate) struct Payoff {
@@ -29,6 +33,9 @@ pub(crate) struct Payoff {
     /// The largest share of its time that huge pages were expected to save. `None` until measured.
     gain: Option<f64>,
     first_seen: Option<Time>,
+    /// The time of searches for growth, for which its `mmap` and `brk` may have had to wait.
+    searched: Duration,
+    prefaults: u32,
 }
 
 impl Payoff {
@@ -49,6 +56,21 @@ impl Payoff {
 
     pub fn charge(&mut self, mmu: &MmuLoad) {
         self.spent += self.stall.mul_f64(mmu.cpus);
+    }
+
+    pub fn note_search(&mut self, took: Duration) {
+        self.searched += took;
+    }
+
+    pub fn note_prefaults(&mut self, count: u32) {
+        self.prefaults = self.prefaults.saturating_add(count);
+    }
+
+    /// Whether searches have cost less than the lead has saved, and half of the tolerated loss.
+    pub fn searches_pay(&self, now: Time) -> bool {
+        let age = self.first_seen.map_or(Duration::ZERO, |time| now.since(time));
+        self.searched
+            <= FIRST_SEARCHES + PREFAULT_SAVING * self.prefaults + age.mul_f64(TOLERATED_LOSS / 2.0)
     }
 
     /// A process whose gain cannot be measured is given the benefit of the doubt.

@@ -60,8 +60,12 @@ impl HostTask for Prefaulter {
                 let known = cx.process.regions.len();
                 cx.process.merge_scan(scan, &cx.host.criteria(cx.process));
                 if let Some(search) = self.searches.get_mut(&cx.process.id) {
-                    search.scanned(scan, cx.process.regions.len() > known, cx.host);
+                    search.scanned(scan, cx.process.regions.len() > known, cx.process, cx.host);
                 }
+            }
+            Reply::Promoted(results) => {
+                let made = results.iter().map(|result| u32::from(result.outcome.is_ok()));
+                cx.process.payoff.note_prefaults(made.sum());
             }
             Reply::Failed(_) => follow(&[], cx),
             _ => {}

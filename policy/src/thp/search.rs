@@ -11,6 +11,8 @@ use crate::prelude::*;
 /// Each region that a search finds too late costs the program 512 faults. So searches use up to 5%
 /// of a core while the CPU budget has plenty saved up, and a quarter of the budget otherwise.
 const QUICK_DUTY: DutyCycle = DutyCycle(20);
+/// A scan holds up the program's `mmap` and `brk`, so searches that bring it nothing get far less.
+const FUTILE_DUTY: DutyCycle = DutyCycle(400);
 const BUDGET_DIVISOR: u32 = 4;
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
 /// A scan that took longer was blocked, not busy.
@@ -60,7 +62,13 @@ impl Search {
         Some(host.now + RETRY)
     }
 
-    pub fn scanned(&mut self, scan: &ScanResult, has_grown: bool, host: &HostState) {
+    pub fn scanned(
+        &mut self,
+        scan: &ScanResult,
+        has_grown: bool,
+        process: &mut ProcessState,
+        host: &HostState,
+    ) {
         let is_whole = scan.span.end == Region::END;
         self.cursor = if is_whole { Region::FIRST } else { scan.span.end };
         self.misses = if has_grown { Some(0) } else { self.misses.map(|it| it + 1) };
@@ -75,6 +83,11 @@ impl Search {
                 .max(host.cpu.debt())
                 .max(host.cpu.crowded_interval(false)),
         };
-        self.not_before = host.now + wait;
+        process.payoff.note_search(cost);
+        let is_futile = !(process.payoff.searches_pay(host.now)
+            || process.reuse.has_credit()
+            || process.thp_override.grants_huge_faults());
+        self.not_before =
+            host.now + if is_futile { wait.max(FUTILE_DUTY.idle_after(cost)) } else { wait };
     }
 }

@@ -177,6 +177,13 @@ fn sparse_growth_earns_nothing_and_costs_no_look() {
 }
 
 #[test]
+fn growth_that_no_search_can_serve_is_seldom_searched() {
+    let mut program = Program::new();
+    program.fill(0..SIZE, (490, 490), [0.004; 2]);
+    assert!(program.sim.kernel.scans < 80, "{}", program.sim.kernel.scans);
+}
+
+#[test]
 fn a_heap_at_rest_with_room_to_grow_is_looked_at_briefly() {
     let mut program = Program::with(|_, _, process| {
         let regions =
