@@ -31,7 +31,7 @@ pub(crate) use numa::{NumaPlacement, TableHomes};
 pub(crate) use process::{ProcessState, Processes, SCAN_LIMIT};
 pub(crate) use queue::InFlight;
 pub(crate) use regions::{
-    Allowance, Criteria, RegionRecord, RegionTable, Slot, Stage, TOP_BUCKET, bucket_of,
+    Allowance, Criteria, Hotness, RegionRecord, RegionTable, Slot, Stage, TOP_BUCKET, bucket_of,
 };
 pub use vcpu_groups::VcpuGroup;
 pub(crate) use vcpu_groups::VcpuGroups;

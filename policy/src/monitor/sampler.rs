@@ -12,7 +12,7 @@ use smart_default::SmartDefault;
 use crate::admission::SamplingDepth;
 use crate::interface::Sampling;
 use crate::model::{
-    Criteria, OpenWindow, RegionRecord, SCAN_LIMIT, SampleWindows, TOP_BUCKET, bucket_of,
+    Criteria, Hotness, OpenWindow, RegionRecord, SCAN_LIMIT, SampleWindows, TOP_BUCKET, bucket_of,
 };
 use crate::prelude::*;
 
@@ -293,7 +293,7 @@ fn need(record: &RegionRecord, access: Access, criteria: &Criteria, settings: &S
     let Sampling { window, hot_pages, .. } = *settings;
     let is_in_doubt = match (record.is_hot(), access) {
         (None, _) => true,
-        _ if record.lacks_proof(criteria) => true,
+        _ if record.lacks_proof(criteria) || record.hotness == Some(Hotness::Presumed) => true,
         // Bits only accumulate, so they bound what any window since would have shown.
         (Some(false), Access::Touched(pages)) if pages < hot_pages => return Need::None,
         (Some(false), Access::Touched(pages)) => {

@@ -52,6 +52,17 @@ fn a_debt_does_not_keep_an_observed_process_cold_that_has_turned_hot() {
 }
 
 #[test]
+fn a_debt_does_not_keep_cold_huge_pages_from_bloat_recovery() {
+    let mut sim = Sim::new(Settings::default());
+    sim.kernel.host_memory = Bytes::mib(146);
+    sim.send(Event::CpuUsed(Duration::from_secs(10)));
+    let id = sim.spawn([SimRegion::bloated(384); 64]);
+    sim.change(id, 0..60, |region| region.hot_pages = 384);
+    sim.run(60.0);
+    assert_eq!(sim.huge(id), 60);
+}
+
+#[test]
 fn idle_processes_cost_a_tenth_of_it_and_one_that_turns_busy_is_served_at_once() {
     let (mut sim, cost) = (Sim::new(Settings::default()), Duration::from_micros(200));
     let ids = crowd(&mut sim, 1000);

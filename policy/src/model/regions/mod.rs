@@ -9,5 +9,5 @@ mod totals;
 
 pub(crate) use criteria::{Allowance, Criteria};
 pub(crate) use links::{Slot, TOP_BUCKET, bucket_of};
-pub(crate) use record::{PAID_OFF, RegionRecord, Stage};
+pub(crate) use record::{Hotness, PAID_OFF, RegionRecord, Stage};
 pub(crate) use table::RegionTable;
