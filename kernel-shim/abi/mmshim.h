@@ -21,11 +21,11 @@
 #define MMSHIM_CAP_DEMOTE	(1 << 2)
 #define MMSHIM_CAP_FRAMES	(1 << 3)
 #define MMSHIM_CAP_GOVERN	(1 << 4)
-/* Evacuate, reserve, zero, release and place. */
+/* Evacuate, zero, release and place. It implies MMSHIM_CAP_LOOSE_BLOCKS. */
 #define MMSHIM_CAP_RESERVE	(1 << 5)
 /* Attach, detach and MMSHIM_GOVERN_FAULT_GIGANTIC. The CPU has 1 GiB pages. */
 #define MMSHIM_CAP_GIGANTIC	(1 << 6)
-/* Move, runs, MMSHIM_PLACE_CLAIM and the spoilt (unmovable) blocks of a gigabyte. */
+/* Move, MMSHIM_PLACE_CLAIM and the spoilt (unmovable) blocks of a gigabyte. */
 #define MMSHIM_CAP_MOVE		(1 << 7)
 /* Census and migration of page tables. */
 #define MMSHIM_CAP_TABLES	(1 << 8)
@@ -42,6 +42,10 @@
 #define MMSHIM_CAP_LIMIT_FAULTS	(1 << 14)
 /* MMSHIM_GOVERN_ALIGN_SHMEM. */
 #define MMSHIM_CAP_ALIGN_SHMEM	(1 << 15)
+/* MMSHIM_IOC_RESERVE. */
+#define MMSHIM_CAP_LOOSE_BLOCKS	(1 << 16)
+/* Anchor, and MMSHIM_MOVE_PAGE_CACHE. */
+#define MMSHIM_CAP_ANCHOR	(1 << 17)
 
 struct mmshim_info {
 	__u32 size;
@@ -103,23 +107,6 @@ struct mmshim_scan {
 	__u64 start;
 	__u64 end;
 	__u64 next;		/* out: where to go on; end when finished */
-};
-
-/* The run's pages are mapped elsewhere too, or are KSM pages. */
-#define MMSHIM_RUN_SHARED	(1 << 0)
-
-/*
- * Present pages of private anonymous mappings that follow each other both
- * virtually and physically, and agree in flags and node. Runs takes a struct
- * mmshim_scan with these as its items, no flags, and bounds that are aligned
- * to 4 KiB. The end of a call may cut a run in two.
- */
-struct mmshim_run {
-	__u64 addr;
-	__u64 frame;
-	__u32 pages;
-	__u16 flags;		/* MMSHIM_RUN_* */
-	__s16 node;
 };
 
 enum mmshim_status {
@@ -190,6 +177,11 @@ struct mmshim_placement {
 #define MMSHIM_MOVE_EXCHANGE_OWN	(1 << 1)
 /* Migrate any other movable occupant to free memory on its node. */
 #define MMSHIM_MOVE_EVICT		(1 << 2)
+/*
+ * The mapping is a file's or shmem's. Move its cached pages, whoever maps them.
+ * The cpusets of their other mappers are not checked.
+ */
+#define MMSHIM_MOVE_PAGE_CACHE		(1 << 3)
 
 /*
  * Put the present pages from addr on, within one region, at the frames from
@@ -226,6 +218,14 @@ struct mmshim_batch {
 	__u64 items;		/* in and out: struct mmshim_item[nr_items] */
 	__u32 nr_items;
 	__u32 nr_done;		/* out */
+};
+
+/* Replace the blocks that proactive compaction passes by for the caller. */
+struct mmshim_anchors {
+	__u32 size;
+	__u32 flags;		/* none yet */
+	__u64 blocks;		/* __u64[nr_blocks / 64]: block n is bit n % 64 of word n / 64 */
+	__u64 nr_blocks;	/* a multiple of 64, or 0 for none */
 };
 
 /* A process maps the gigabyte with a 1 GiB leaf. */
@@ -344,7 +344,7 @@ struct mmshim_reserve {
 #define MMSHIM_LEVEL_P4D	4
 #define MMSHIM_LEVEL_PGD	5
 
-/* The table cannot migrate: a P4D, the PGD, or a PMD table that hugetlb shares. */
+/* The table cannot migrate: a P4D, the PGD, a driver's, or a PMD table that hugetlb shares. */
 #define MMSHIM_TABLE_UNMOVABLE	(1 << 0)
 /* A PMD table or its deposits, under a 1 GiB leaf. */
 #define MMSHIM_TABLE_GIGANTIC	(1 << 1)
@@ -504,7 +504,7 @@ struct mmshim_share {
 	__u16 vcpus;		/* that last ran there */
 };
 
-/* Query the process's virtual machine. Item n is about node n. */
+/* Query the process's virtual machine. Item n is about node n. What is set lasts until close. */
 struct mmshim_guest {
 	__u32 size;
 	__u32 flags;		/* MMSHIM_GUEST_PLACE, MMSHIM_GUEST_GRANT */
@@ -521,7 +521,7 @@ struct mmshim_guest {
 	__u64 malformed;	/* pairs, or whole calls */
 };
 
-/* The numbers carry no size, as the arguments do. */
+/* The numbers carry no size, as the arguments do. 14 is not to be used again. */
 #define MMSHIM_IOC_MAGIC	0xBD
 #define MMSHIM_IOC_INFO		_IO(MMSHIM_IOC_MAGIC, 0)
 #define MMSHIM_IOC_SCAN		_IO(MMSHIM_IOC_MAGIC, 1)
@@ -537,7 +537,6 @@ struct mmshim_guest {
 #define MMSHIM_IOC_ATTACH	_IO(MMSHIM_IOC_MAGIC, 11)
 #define MMSHIM_IOC_DETACH	_IO(MMSHIM_IOC_MAGIC, 12)
 #define MMSHIM_IOC_MOVE		_IO(MMSHIM_IOC_MAGIC, 13)
-#define MMSHIM_IOC_RUNS		_IO(MMSHIM_IOC_MAGIC, 14)
 #define MMSHIM_IOC_CENSUS	_IO(MMSHIM_IOC_MAGIC, 15)
 #define MMSHIM_IOC_MIGRATE_TABLES	_IO(MMSHIM_IOC_MAGIC, 16)
 #define MMSHIM_IOC_RESIZE_POOL	_IO(MMSHIM_IOC_MAGIC, 17)
@@ -545,5 +544,6 @@ struct mmshim_guest {
 #define MMSHIM_IOC_SCRUB	_IO(MMSHIM_IOC_MAGIC, 19)
 #define MMSHIM_IOC_GUEST	_IO(MMSHIM_IOC_MAGIC, 20)
 #define MMSHIM_IOC_REPLICATE	_IO(MMSHIM_IOC_MAGIC, 21)
+#define MMSHIM_IOC_ANCHOR	_IO(MMSHIM_IOC_MAGIC, 22)
 
 #endif /* _UAPI_LINUX_MMSHIM_H */

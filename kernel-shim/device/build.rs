@@ -28,7 +28,7 @@ impl ParseCallbacks for Naming {
     fn int_macro(&self, name: &str, _: i64) -> Option<IntKind> {
         match name.split('_').nth(1)? {
             "CAP" => Some(IntKind::U64),
-            "REGION" | "RUN" => Some(IntKind::U16),
+            "REGION" => Some(IntKind::U16),
             "LEVEL" | "TABLE" | "NO" => Some(IntKind::U8),
             _ => None,
         }

@@ -55,8 +55,8 @@ impl Backend {
             splitting_frees: thp.0.is_some() && probes.failure(Probe::FreeZeroPages).is_none(),
             clearing_deactivates: sampler.kind() == SamplerKind::Bpf,
             can_override_thp: shim.has(abi::CAP_GOVERN),
-            can_reserve: shim.has(abi::CAP_RESERVE),
-            can_move: shim.has(abi::CAP_MOVE),
+            can_reserve: shim.has(abi::CAP_LOOSE_BLOCKS),
+            can_move: shim.has(abi::CAP_MOVE | abi::CAP_ANCHOR),
             can_migrate_tables: shim.has(abi::CAP_TABLES) && topology.has_several_nodes(),
             has_gigantic_pages: shim.has(abi::CAP_RESERVE | abi::CAP_GIGANTIC),
             has_guest_calls: shim.has(abi::CAP_GUESTS),
@@ -84,6 +84,16 @@ impl Backend {
 
     pub fn is_stock(&self) -> bool {
         !self.shim.is_present()
+    }
+
+    /// Each layer of the shim, and whether this kernel has it.
+    pub fn shim_layers(&self) -> [(&'static str, bool); 9] {
+        self.shim.layers()
+    }
+
+    /// Whether the kernel counts frames for us, and empties gigabytes.
+    pub fn can_compact(&self) -> bool {
+        self.shim.has(abi::CAP_FRAMES | abi::CAP_RESERVE)
     }
 
     pub fn name(&self) -> &'static str {
@@ -129,8 +139,8 @@ impl Backend {
         request: &Request,
         cancel: &Cancel,
     ) -> Reply {
-        let Self { objects, scanner, topology, .. } = self;
-        let reply = objects.execute(object, mappers, request, (scanner, topology, cancel));
+        let Self { objects, scanner, topology, shim, .. } = self;
+        let reply = objects.execute(object, mappers, request, (scanner, topology, shim, cancel));
         reply.unwrap_or_else(|error| Reply::Failed(error.into()))
     }
 
@@ -232,6 +242,10 @@ impl Backend {
             }
             FrameRequest::ZeroFreePages { from, blocks } => {
                 FrameReply::FreePagesZeroed(free_pages::zero(shim, from, blocks)?)
+            }
+            FrameRequest::Anchor(ref blocks) => {
+                moves::anchor(shim, blocks)?;
+                FrameReply::Anchored
             }
             FrameRequest::ListCpus => FrameReply::Cpus(host::online_cpus(root)?),
             FrameRequest::TimeTransfers(ref pairs) => {

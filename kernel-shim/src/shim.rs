@@ -13,10 +13,22 @@ use crate::{Error, Outcome, Process, Result};
 const REQUIRED: u64 = abi::CAP_SCAN
     | abi::CAP_PROMOTE
     | abi::CAP_DEMOTE
-    | abi::CAP_FRAMES
     | abi::CAP_LAZY_FREE
     | abi::CAP_LIMIT_FAULTS
     | abi::CAP_ALIGN_SHMEM;
+
+/// The shim's Kconfig options, each with a capability that only it gives.
+const LAYERS: [(&str, u64); 9] = [
+    ("core", abi::CAP_SCAN),
+    ("reserve", abi::CAP_LOOSE_BLOCKS),
+    ("physical", abi::CAP_FRAMES),
+    ("gigantic", abi::CAP_GIGANTIC),
+    ("coalesce", abi::CAP_ANCHOR),
+    ("tables", abi::CAP_TABLES),
+    ("table_pool", abi::CAP_TABLE_POOL),
+    ("replicas", abi::CAP_REPLICATE),
+    ("guests", abi::CAP_GUESTS),
+];
 
 /// The device, or its absence on a stock kernel.
 #[derive(Clone, Default)]
@@ -41,6 +53,10 @@ impl Shim {
     /// Whether the device has all of these `CAP_*` bits.
     pub fn has(&self, capabilities: u64) -> bool {
         self.0.as_ref().is_some_and(|it| it.info().capabilities & capabilities == capabilities)
+    }
+
+    pub fn layers(&self) -> [(&'static str, bool); 9] {
+        LAYERS.map(|(name, capability)| (name, self.has(capability)))
     }
 
     pub fn is_present(&self) -> bool {

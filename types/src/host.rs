@@ -8,9 +8,9 @@ pub struct Host {
     pub splitting_frees: bool,
     /// Whether [`crate::Request::OverrideThp`] works.
     pub can_override_thp: bool,
-    /// Whether blocks can be evacuated and held.
+    /// Whether [`crate::FrameRequest::ReserveBlocks`] works.
     pub can_reserve: bool,
-    /// Whether [`crate::Request::Move`] works.
+    /// Whether [`crate::Request::Move`] and [`crate::FrameRequest::Anchor`] work.
     pub can_move: bool,
     /// Whether page tables can migrate, and there is another node to migrate to.
     pub can_migrate_tables: bool,

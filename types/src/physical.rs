@@ -106,6 +106,8 @@ pub enum FrameRequest {
     ListCpus,
     /// Time a cache-line transfer between each pair of CPUs.
     TimeTransfers(Vec<[Cpu; 2]>),
+    /// Keep proactive compaction off these blocks, and no longer off any others.
+    Anchor(Vec<Range<Block>>),
 }
 
 /// Take these blocks into the reserve, and migrate their pages to the first target with room.
@@ -135,6 +137,7 @@ pub enum FrameReply {
     Cpus(Vec<Cpu>),
     /// The backend may stop before the last pair.
     Transfers(Vec<Transfer>),
+    Anchored,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

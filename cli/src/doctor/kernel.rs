@@ -137,11 +137,27 @@ fn check_shim(root: &Root<'_>, backend: &Backend, config: &Config, findings: &mu
         let found = "this kernel is not patched, so there are no 1 GiB pages, pre-zeroing, coalescing or moving page tables";
         let advice = "if you want those, install the patched kernel";
         findings.add(if is_wanted { Warning } else { Note }, "shim", found, advice);
-    } else if backend.features.has_gigantic_pages {
-        findings.ok("shim", "the patched kernel, with 1 GiB pages");
     } else {
-        let found = "the kernel is patched, and the CPU has no 1 GiB pages";
-        let advice = "in a virtual machine, pass the CPU flag pdpe1gb through";
-        findings.add(Note, "shim", found, advice);
+        check_layers(backend, config, findings);
     }
+}
+
+fn check_layers(backend: &Backend, config: &Config, findings: &mut Findings) {
+    let names = |is_present: bool| {
+        let layers = backend.shim_layers().into_iter().filter(|layer| layer.1 == is_present);
+        Vec::from_iter(layers.map(|(name, _)| name)).join(", ")
+    };
+    let (present, missing) = (names(true), names(false));
+    if missing.is_empty() {
+        return findings.ok("shim", format!("the patched kernel, with every layer: {present}"));
+    }
+    let (settings, features) = (&config.settings, &backend.features);
+    let is_wanted = (settings.gigantic.enabled && !features.has_gigantic_pages)
+        || (settings.coalesce.enabled && !features.can_move);
+    findings.add(
+        if is_wanted { Warning } else { Note },
+        "shim",
+        format!("the patched kernel, with the layers {present}, and without {missing}"),
+        "if you want one, set its CONFIG_MMSHIM_ option; gigantic also needs the CPU flag pdpe1gb",
+    );
 }

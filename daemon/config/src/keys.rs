@@ -82,6 +82,7 @@ pub(crate) const TABLES: &[(&str, &[Key<Config>])] = keys! {
     ["guests"]
     "listen" => guest_socket: PathOrOff,
     "table_quota" => settings.guests.table_quota: Percent,
+    "gigantic" => settings.guests.gigantic: Flag,
     "trade" => settings.guests.trade: Flag,
     "trade_rate" => settings.guests.traded_per_second: PerSecond,
     ["hypervisor"]

@@ -99,8 +99,9 @@ impl Jobs {
 
     pub fn admit_compaction(&self, cx: &Context, compact: &Compact) -> Result<Event, Error> {
         let dry_run = cx.dry_run || compact.dry_run == Some(true);
-        let needs_shim = "this needs the patched kernel; --dry-run shows what it would do";
-        let is_able = dry_run || cx.backend.features.can_reserve;
+        let needs_shim =
+            "this needs the patched kernel's physical layer; --dry-run shows what it would do";
+        let is_able = dry_run || cx.backend.can_compact();
         if let Some(message) = self.blocked_reason(cx).or((!is_able).then_some(needs_shim)) {
             return Err(Error::Failed { message: message.into() });
         }

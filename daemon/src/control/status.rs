@@ -28,7 +28,7 @@ fn replication(cx: &Context) -> &'static str {
     match cx.config.settings.hypervisor.vcpu_groups {
         _ if cx.backend.is_stock() => "unavailable: this needs the patched kernel",
         _ if !cx.backend.features.can_replicate => {
-            "unavailable: this kernel lacks CONFIG_SPLIT_PMD_PTLOCKS"
+            "unavailable: this kernel lacks CONFIG_MMSHIM_REPLICAS"
         }
         _ if !cx.config.replicates_tables() => "off",
         _ if has_places => "on",
@@ -147,7 +147,7 @@ pub fn physical_memory(cx: &Context, responder: Responder) {
     tokio::task::spawn_blocking(move || {
         let reply = backend.gigabytes().map(|all| api::PhysicalMemory {
             gigabytes: (0..).zip(all).filter_map(row).collect(),
-            estimated: backend.is_stock(),
+            estimated: !backend.can_compact(),
         });
         responder.respond(reply.map_err(|error| Error::Failed { message: error.to_string() }));
     });

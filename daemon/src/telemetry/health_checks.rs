@@ -114,28 +114,21 @@ pub fn config(health: &mut Health, cx: &Context) {
         FaultChoice::Huge | FaultChoice::Gigantic => true,
     };
     needs(sets_faults, kernel.can_override_thp, "promotion.fault without the patched kernel");
-    let key = "gigantic.enabled without the patched kernel and a CPU with 1 GiB pages";
+    let key =
+        "gigantic.enabled without the patched kernel's gigantic layer and a CPU with 1 GiB pages";
     needs(settings.gigantic.enabled, kernel.has_gigantic_pages, key);
-    needs(
-        settings.coalesce.enabled,
-        kernel.can_move,
-        "coalesce.enabled without the patched kernel",
-    );
-    let key = if backend.is_stock() {
-        "page_tables.replicate without the patched kernel"
-    } else {
-        "page_tables.replicate outside virtual machines, without CONFIG_SPLIT_PMD_PTLOCKS"
-    };
+    let key = "coalesce.enabled without the patched kernel's coalesce layer";
+    needs(settings.coalesce.enabled, kernel.can_move, key);
+    let key = "page_tables.replicate without the patched kernel's replicas layer";
     needs(config.replicates_tables(), kernel.can_replicate, key);
-    needs(
-        config.pools_tables(),
-        kernel.can_pool_tables,
-        "page_tables.pool without the patched kernel",
-    );
-    needs(settings.guests.trade, kernel.has_guest_calls, "guests.trade without the patched kernel");
+    let key = "page_tables.pool without the patched kernel's table_pool layer";
+    needs(config.pools_tables(), kernel.can_pool_tables, key);
+    let key = "guests.trade without the patched kernel's guests layer";
+    needs(settings.guests.trade, kernel.has_guest_calls, key);
     let Hypervisor { trade, zero_free, vcpu_groups } = settings.hypervisor;
-    needs(trade, kernel.has_guest_calls, "hypervisor.trade without the patched kernel");
-    let key = "hypervisor.zero_free without the patched kernel, or with free pages poisoned";
+    let key = "hypervisor.trade without the patched kernel's guests layer";
+    needs(trade, kernel.has_guest_calls, key);
+    let key = "hypervisor.zero_free without the patched kernel's guests layer, or with free pages poisoned";
     needs(zero_free, kernel.can_zero_free_pages, key);
     let key = "hypervisor.vcpu_groups in a guest that is shown several nodes";
     needs(vcpu_groups != GroupSource::Off, !backend.has_several_nodes(), key);

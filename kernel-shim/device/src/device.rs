@@ -44,7 +44,8 @@ pub struct Replicas {
     pub next: VirtAddr,
 }
 
-/// Dropping it frees its reserve and replicas, and gives every process that it governs back to the host's settings.
+/// Dropping it frees its reserve and replicas, and gives every process and virtual machine back to the
+/// host's settings.
 #[derive(Debug)]
 pub struct Device {
     file: File,
@@ -80,21 +81,22 @@ impl Device {
         flags: u32,
         limit: usize,
     ) -> io::Result<(Vec<abi::Region>, Region)> {
-        let addresses = span.start.start()..span.end.start();
-        let (regions, next) = self.list(abi::IOC_SCAN, pidfd, addresses, flags, limit)?;
-        Ok((regions, Region::containing(next)))
-    }
-
-    /// Up to `limit` runs, and where to go on, as for [`Self::scan`].
-    ///
-    /// The first run of the next call may continue the last of this one.
-    pub fn runs(
-        &self,
-        pidfd: BorrowedFd<'_>,
-        addresses: Range<VirtAddr>,
-        limit: usize,
-    ) -> io::Result<(Vec<abi::Run>, VirtAddr)> {
-        self.list(abi::IOC_RUNS, pidfd, addresses, 0, limit)
+        let nr_items = self.at_most_one_call(limit);
+        let mut regions = vec![abi::Region::default(); nr_items as usize];
+        let scan = abi::Scan {
+            flags,
+            pidfd: pidfd.as_raw_fd(),
+            item_size: size::<abi::Region>(),
+            items: address(&mut regions),
+            nr_items,
+            start: span.start.start().0,
+            end: span.end.start().0,
+            ..Default::default()
+        };
+        // SAFETY: `scan` names the extent of `regions`, which outlives the call.
+        let scan = unsafe { ioctl(&self.file, abi::IOC_SCAN, scan) }?;
+        regions.truncate(scan.nr_done as usize);
+        Ok((regions, Region::containing(VirtAddr(scan.next))))
     }
 
     /// Sets `status` and `pages` in every item, of which there may be any number.
@@ -132,6 +134,18 @@ impl Device {
         flags: u32,
     ) -> io::Result<()> {
         self.run_batches(abi::IOC_MOVE, pidfd, items, flags)
+    }
+
+    /// Replaces the blocks that proactive compaction passes by. Those that do not exist are ignored.
+    pub fn anchor(&self, ranges: &[Range<Block>]) -> io::Result<()> {
+        let nr_blocks = self.info.nr_gigabytes * u64::from(BLOCKS_IN_A_GIGABYTE);
+        let mut words = vec![0u64; (nr_blocks / 64).try_into().map_err(io::Error::other)?];
+        for block in ranges.iter().flat_map(|range| range.start.0..range.end.0.min(nr_blocks)) {
+            words[usize::try_from(block / 64).map_err(io::Error::other)?] |= 1 << (block % 64);
+        }
+        let anchors = abi::Anchors { blocks: address(&mut words), nr_blocks, ..Default::default() };
+        // SAFETY: `anchors` names the extent of `words`, which outlives the call and is only read.
+        unsafe { ioctl(&self.file, abi::IOC_ANCHOR, anchors) }.map(drop)
     }
 
     /// Maps each item's gigabyte with one leaf, and reports as [`Self::promote`] does.
@@ -399,32 +413,6 @@ impl Device {
         let call = unsafe { ioctl(&self.file, abi::IOC_REPLICATE, call) }?;
         items.truncate(call.nr_done as usize);
         Ok(Replicas { status: call.status, items, next: VirtAddr(call.next) })
-    }
-
-    fn list<T: Pod>(
-        &self,
-        request: u32,
-        pidfd: BorrowedFd<'_>,
-        addresses: Range<VirtAddr>,
-        flags: u32,
-        limit: usize,
-    ) -> io::Result<(Vec<T>, VirtAddr)> {
-        let nr_items = self.at_most_one_call(limit);
-        let mut items = vec![T::zeroed(); nr_items as usize];
-        let scan = abi::Scan {
-            flags,
-            pidfd: pidfd.as_raw_fd(),
-            item_size: size::<T>(),
-            items: address(&mut items),
-            nr_items,
-            start: addresses.start.0,
-            end: addresses.end.0,
-            ..Default::default()
-        };
-        // SAFETY: `scan` names the extent of `items`, which outlives the call.
-        let scan = unsafe { ioctl(&self.file, request, scan) }?;
-        items.truncate(scan.nr_done as usize);
-        Ok((items, VirtAddr(scan.next)))
     }
 
     fn on_blocks(

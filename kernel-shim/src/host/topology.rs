@@ -39,8 +39,20 @@ impl Topology {
         self.nodes.len() > 1
     }
 
+    /// `None` on a host with several.
+    pub fn only_node(&self) -> Option<Node> {
+        (!self.has_several_nodes()).then(|| self.nodes.first().copied().unwrap_or_default())
+    }
+
     pub fn node_limit(&self) -> u16 {
         self.nodes.last().map_or(1, |last| last.0 + 1)
+    }
+
+    pub fn nodes_with_cpus(&self) -> Vec<Node> {
+        if let Some(node) = self.only_node() {
+            return vec![node];
+        }
+        self.nodes.iter().copied().filter(|&node| self.cpus_of(node).next().is_some()).collect()
     }
 
     pub fn node_of(&self, cpu: Cpu) -> Option<Node> {
@@ -68,6 +80,7 @@ mod tests {
         let topology = Topology::read(root.path());
         let nodes = [5, 6, 7].map(|cpu| topology.node_of(Cpu(cpu)));
         assert_eq!((nodes, topology.node_limit()), ([Some(Node(0)), Some(Node(2)), None], 4));
+        assert_eq!(topology.nodes_with_cpus(), [Node(0), Node(2)]);
         assert!(!Topology::read(&root.path().join("absent")).has_several_nodes());
     }
 }

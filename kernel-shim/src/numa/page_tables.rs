@@ -15,9 +15,9 @@ const LEVELS: [(u8, Level); 4] = [
     (abi::LEVEL_PUD, Level::Pud),
 ];
 
-fn table_of((table, children): (&abi::Table, &[u16])) -> Option<Table> {
+fn table_of(table: &abi::Table, children: &[u16], homes: &[Node]) -> Option<Table> {
     let node = Node(table.node.try_into().ok()?);
-    let by_node = (0..).map(Node).zip(children.iter().copied());
+    let by_node = homes.iter().filter_map(|&it| Some((it, *children.get(usize::from(it.0))?)));
     (table.flags & abi::TABLE_UNMOVABLE == 0).then_some(Table {
         address: VirtAddr(table.addr),
         level: LEVELS.into_iter().find(|(code, _)| *code == table.level)?.1,
@@ -34,8 +34,10 @@ pub(crate) fn count(cx: &Context<'_>, from: TableCursor) -> Result<TableCensus> 
     let (end, nodes) = (Region::END.start().0, cx.topology.node_limit());
     let census =
         cx.ioctl("MMSHIM_IOC_CENSUS", |it, fd| it.census(fd, from.0..end, nodes, usize::MAX))?;
+    // A node without CPUs, such as CXL memory, is remote to every walk.
+    let homes = cx.topology.nodes_with_cpus();
     Ok(TableCensus {
-        tables: census.tables().filter_map(table_of).collect(),
+        tables: census.tables().filter_map(|(it, row)| table_of(it, row, &homes)).collect(),
         next: (census.next != end).then_some(TableCursor(census.next)),
     })
 }

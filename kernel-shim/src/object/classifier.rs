@@ -30,6 +30,14 @@ fn is_remote(mountinfo: &str, device: u64) -> bool {
     mounts.find(|it| it.majmin == number).is_some_and(|it| !inode::is_supported(&it.fs_type))
 }
 
+/// `None` for a file that is not safe to open.
+pub(super) fn kind_of(process: &Process, mapping: &ObjectMapping) -> Result<Option<ObjectKind>> {
+    if is_remote(&read_text(process.path("mountinfo"))?, mapping.object.device) {
+        return Ok(None);
+    }
+    Located::find(process, mapping)?.kind()
+}
+
 /// Fails while the process has touched nothing of the mapping.
 fn is_swap_backed(process: &Process, mapping: &ObjectMapping, flags: &KPageFlags) -> Result<bool> {
     let Span { start, end } = mapping.regions;

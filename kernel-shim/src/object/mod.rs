@@ -4,6 +4,7 @@
 mod classifier;
 mod collapse;
 mod inode;
+mod layout;
 mod mappers;
 mod pages;
 mod sampling;
@@ -16,7 +17,7 @@ use std::time::Duration;
 
 use hugepaged_types::{Footprint, ObjectKind, Region, Reply, Request, ScanResult, Span};
 
-use self::classifier::Classifier;
+use self::classifier::{Classifier, kind_of};
 use self::mappers::{Mappers, Roster};
 use self::sampling::KnownRegion;
 use crate::access::sampler::{Sampler, SamplerKind};
@@ -25,7 +26,7 @@ use crate::host::{MemoryHierarchy, Topology};
 use crate::process::kpageflags::KPageFlags;
 use crate::sync::lock;
 use crate::thp::interleave::NodeDeficits;
-use crate::{Cancel, Error, ObjectKey, ObjectMapping, Process, Result, Target};
+use crate::{Cancel, Error, ObjectKey, ObjectMapping, Process, Result, Shim, Target};
 
 /// An object, with what is kept about it between requests. That includes no descriptor, which
 /// would keep its memory allocated and its file system busy.
@@ -40,6 +41,8 @@ pub struct Object {
 struct ObjectState {
     /// `Some(None)` for an object that this kernel cannot put on huge pages.
     kind: Option<Option<ObjectKind>>,
+    /// The same for coalescing, which also takes files that cannot have huge pages.
+    movable_kind: Option<Option<ObjectKind>>,
     roster: Roster,
     regions: BTreeMap<Region, KnownRegion>,
 }
@@ -83,10 +86,15 @@ impl ObjectBackend {
         object: &Object,
         targets: &[&Target],
         request: &Request,
-        (scanner, topology, cancel): (&Scanner, &Topology, &Cancel),
+        (scanner, topology, shim, cancel): (&Scanner, &Topology, &Shim, &Cancel),
     ) -> Result<Reply> {
         let sampler = self.sampler.as_deref().unwrap_or(&*scanner.sampler);
-        let ObjectState { kind, roster, regions } = &mut *lock(&object.state);
+        let ObjectState { kind, movable_kind, roster, regions } = &mut *lock(&object.state);
+        let read = |process: &Process, max_age| self.read_mapper(process, max_age, scanner);
+        if matches!(request, Request::Locate { .. } | Request::Move(_)) {
+            let mut mappers = Mappers::new(object.key, targets, roster, &read)?;
+            return self.coalesce(&mut mappers, movable_kind, request, (topology, shim, cancel));
+        }
         if kind.is_none() {
             *kind = self.classify(object.key, targets, sampler);
         }
@@ -101,7 +109,6 @@ impl ObjectBackend {
                 _ => Err(Error::Unsupported("this object cannot have huge pages".into())),
             };
         };
-        let read = |process: &Process, max_age| self.read_mapper(process, max_age, scanner);
         let mappers = Mappers::new(object.key, targets, roster, &read)?;
         let node_deficits = &object.node_deficits;
         let backend = self;
@@ -129,6 +136,33 @@ impl ObjectBackend {
             Request::Remap(regions) => Reply::Remapped(cx.remap(regions)?),
             Request::Demote(regions) => Reply::Demoted(cx.demote(regions)?),
             _ => return Err(Error::Unsupported("that request is for private memory".into())),
+        })
+    }
+
+    fn coalesce(
+        &self,
+        mappers: &mut Mappers<'_>,
+        kind: &mut Option<Option<ObjectKind>>,
+        request: &Request,
+        (topology, shim, cancel): (&Topology, &Shim, &Cancel),
+    ) -> Result<Reply> {
+        if matches!(request, Request::Locate { from: Region::FIRST, .. }) {
+            mappers.refresh_all()?;
+        }
+        if kind.is_none() {
+            *kind = mappers.all_mappings().find_map(|(it, mapping)| kind_of(it, mapping).ok());
+        }
+        // A move stalls whoever touches the page meanwhile.
+        let kind = kind.flatten().filter(|&kind| !mappers.footprint(kind).real_time);
+        Ok(match (request, kind) {
+            (&Request::Locate { from, limit }, Some(_)) => {
+                Reply::Located(Some(layout::locate(mappers, topology, from, limit)?))
+            }
+            (Request::Move(request), Some(kind)) => {
+                let means = (&self.ourselves, shim, cancel);
+                Reply::Moved(layout::move_pages(mappers, kind, request, means)?)
+            }
+            _ => Reply::Located(None),
         })
     }
 

@@ -15,8 +15,10 @@ use crate::host::read_zones;
 use crate::{Error, Result, Shim};
 
 pub(crate) fn gigabytes(shim: &Shim) -> Result<Vec<Gigabyte>> {
-    let Ok(device) = shim.device() else { return read_kpageflags(Path::new("/")) };
-    let counts = device.gigabytes().map_err(Error::call("MMSHIM_IOC_FRAMES"))?;
+    if !shim.has(abi::CAP_FRAMES) {
+        return read_kpageflags(Path::new("/"));
+    }
+    let counts = shim.device()?.gigabytes().map_err(Error::call("MMSHIM_IOC_FRAMES"))?;
     let gigabyte = |counts: &abi::Gigabyte| Gigabyte {
         node: counts.node.try_into().ok().map(Node),
         free: Bytes::pages(counts.free),

@@ -37,7 +37,7 @@ pub(crate) fn may_continue_pud(
         Some(State::Stuck) => process.requests.age(host.now) < HUNG_AFTER,
         reason => reason.is_none(),
     };
-    is_allowed && host.builds_gigantic() && host.is_acting() && process.is_managed()
+    is_allowed && host.builds_gigantic_for(process) && host.is_acting() && process.is_managed()
 }
 
 /// Queues the mapping of 512 huge pages as one, unless a guard is against it.

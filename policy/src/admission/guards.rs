@@ -132,7 +132,9 @@ impl HostState {
     /// collapse weighed where 1 GiB pages are asked for, which cost far more.
     fn costs_too_much(&self, process: &ProcessState, budgets: &Budgets) -> bool {
         process.payoff.is_overdrawn(process.footprint.cpu_time, self.now)
-            && !(process.id.is_object() || self.settings.dry_run || self.builds_gigantic())
+            && !(process.id.is_object()
+                || self.settings.dry_run
+                || self.builds_gigantic_for(process))
             && self.policy().is_some_and(Policy::needs_heat)
             && self.settings.promotion.min_overhead > Share::NONE
             && budgets.below_guarantee(process) == Bytes::ZERO
@@ -184,7 +186,7 @@ impl HostState {
         self.settings.coalesce.enabled
             && self.kernel.can_move
             && process.is_managed()
-            && !(self.settings.dry_run || process.footprint.real_time || process.id.is_object())
+            && !(self.settings.dry_run || process.footprint.real_time)
     }
 
     /// Replicas are made only while memory is plentiful, and stay until some is wanted back.
@@ -242,7 +244,7 @@ impl HostState {
             dry_run: self.settings.dry_run,
             may_reclaim: self.settings.promotion.reclaim && !self.is_memory_scarce(process),
             watch_huge: process.is_managed() && (self.is_contended || is_recovering),
-            prove_huge: self.builds_gigantic() && process.gigabytes.has_unmapped(),
+            prove_huge: self.builds_gigantic_for(process) && process.gigabytes.has_unmapped(),
             is_guest: process.guest.is_some(),
             allowance,
         }

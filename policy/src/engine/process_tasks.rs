@@ -52,7 +52,7 @@ impl ProcessTasks {
             Some(&mut self.benefit),
             Some(&mut self.overhead),
             Some(&mut self.sampler),
-            is_process.then_some(&mut self.layout),
+            Some(&mut self.layout),
             optional(&mut self.migrator),
         ];
         tasks.into_iter().enumerate().filter_map(|(rank, task)| Some((rank, task?)))

@@ -211,7 +211,7 @@ impl<'a> Report<'a> {
             process.gigabytes.iter().map(move |(head, range)| {
                 let state = match range.unpromoted {
                     _ if range.mapped_at.is_some() => "gigantic",
-                    _ if !host.builds_gigantic() => "disabled",
+                    _ if !host.builds_gigantic_for(process) => "disabled",
                     None => "not-hot-and-full",
                     Some(_) if range.node.is_none() => "several-nodes",
                     Some(bytes) => (pud_blocked_reason(process, bytes, &self.budgets, host))

@@ -113,6 +113,8 @@ pub struct Guests {
     /// How much of its RAM a guest may name as page tables. It is one block at least.
     #[default(Share::percent(2))]
     pub table_quota: Share,
+    /// Whether guest RAM may get 1 GiB pages, where other memory does.
+    pub gigantic: bool,
     pub trade: bool,
     /// For each guest.
     #[default(Bytes::gib(4))]

@@ -73,8 +73,14 @@ impl HostState {
         self.settings.gigantic.enabled && self.kernel.has_gigantic_pages
     }
 
-    pub fn allows_gigantic(&self) -> bool {
-        self.settings.gigantic.enabled || self.settings.promotion.fault == FaultChoice::Gigantic
+    pub fn builds_gigantic_for(&self, process: &ProcessState) -> bool {
+        self.builds_gigantic() && self.allows_gigantic(process)
+    }
+
+    pub fn allows_gigantic(&self, process: &ProcessState) -> bool {
+        let Settings { gigantic, promotion, guests, .. } = &self.settings;
+        (gigantic.enabled || promotion.fault == FaultChoice::Gigantic)
+            && (process.guest.is_none() || guests.gigantic)
     }
 
     /// Groups stand in for nodes, so a guest that is shown several nodes has none.

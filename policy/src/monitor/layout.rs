@@ -47,8 +47,12 @@ impl ProcessTask for LayoutReader {
         if self.pass.is_some() {
             return Some(Time::ALWAYS);
         }
+        // Nothing reports an object's contiguity.
+        if process.id.is_object() && !host.coalesces(process) {
+            return None;
+        }
         let Some(ended_at) = self.ended_at else {
-            return (anonymous >= Bytes::REGION).then_some(Time::ALWAYS);
+            return (anonymous >= Bytes::REGION || process.id.is_object()).then_some(Time::ALWAYS);
         };
         let has_changed = (self.sizes.iter().zip(sizes_of(process)))
             .any(|(then, now)| then.0.abs_diff(now.0) >= Bytes::REGION.0.max(anonymous.0 / 64));

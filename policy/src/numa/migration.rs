@@ -174,7 +174,7 @@ impl PageTableMigrator {
         let Some(sweep) = &mut self.sweep else { return };
         for table in &census.tables {
             sweep.tables += u64::from(table.count);
-            sweep.local += u64::from(table.count) * u64::from(table.children_here == table.most.1);
+            sweep.local += u64::from(table.count) * u64::from(table.children_here >= table.most.1);
             sweep.pooled += u64::from(table.count) * u64::from(table.is_pooled);
             let to = destination(table).filter(|_| may_migrate).unwrap_or(table.node);
             sweep.homes.insert(to);

@@ -2,12 +2,12 @@
 //! 3.4 of Translation Ranger).
 
 use std::collections::BTreeMap;
-use std::ops::Bound;
+use std::ops::{Bound, Range};
 
-use hugepaged_types::{FrameRequest, MoveRequest, Span};
+use hugepaged_types::{Block, FrameRequest, MoveRequest, Span};
 
 use super::task::{FrameContext, FrameTask, RETRY};
-use crate::model::Mapping;
+use crate::model::{Anchor, Mapping};
 use crate::prelude::*;
 
 /// A mapping must last this long to be worth an anchor.
@@ -35,11 +35,17 @@ struct Progress {
 pub(crate) struct Coalescer {
     progress: BTreeMap<ProcessId, Progress>,
     last_served: Option<ProcessId>,
+    /// The blocks that the kernel was last told to keep proactive compaction off.
+    announced: Vec<Range<Block>>,
 }
 
 impl FrameTask for Coalescer {
     fn poll(&mut self, cx: &mut FrameContext<'_>) -> Option<FrameRequest> {
         let now = cx.host.now;
+        if !cx.plan.anchors.iter().map(Anchor::blocks).eq(self.announced.iter().cloned()) {
+            self.announced = cx.plan.anchors.iter().map(Anchor::blocks).collect();
+            return Some(FrameRequest::Anchor(self.announced.clone()));
+        }
         let enrolled =
             || self.progress.keys().filter_map(|id| Some((*id, &**cx.processes.get(id)?)));
         let is_moving = enrolled()

@@ -51,12 +51,12 @@ pub(crate) fn note_gigabytes(
 ) -> bool {
     let lead = if host.coalesces(process) { COALESCING_LEAD } else { Duration::ZERO };
     process.gigabytes.merge(scan, &process.regions, lead, host.now);
-    if !host.allows_gigantic() {
+    if !host.allows_gigantic(process) {
         let heads: Vec<_> =
             process.gigabytes.mapped().filter(|&it| scan.span.contains(it)).collect();
         heads.into_iter().for_each(|head| admit_pud_split(head, process, host));
     }
-    host.builds_gigantic() && process.gigabytes.waiting(host.now).next().is_some()
+    host.builds_gigantic_for(process) && process.gigabytes.waiting(host.now).next().is_some()
 }
 
 impl FrameTask for PudCollapser {
@@ -126,7 +126,8 @@ impl PudCollapse {
             })
         };
         let candidates: Vec<_> = (processes.values())
-            .filter(|process| process.is_managed() && next_gigabyte(process).is_some())
+            .filter(|process| process.is_managed() && host.allows_gigantic(process))
+            .filter(|process| next_gigabyte(process).is_some())
             .map(|process| Candidate {
                 huge: process.gigabytes.mapped_bytes(),
                 last_turn: process.gigabytes.last_turn,

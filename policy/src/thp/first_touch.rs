@@ -83,7 +83,11 @@ fn grant(process: &ProcessState, budgets: &Budgets, host: &HostState) -> Option<
         settings.promotion.fault == FaultChoice::Gigantic
     };
     let fits = host.kernel.has_gigantic_pages && budget.min(memory) >= Bytes::GIGABYTE;
-    Some(if wants_gigantic && fits { FaultSize::Gigantic } else { FaultSize::Huge })
+    Some(if wants_gigantic && fits && host.allows_gigantic(process) {
+        FaultSize::Gigantic
+    } else {
+        FaultSize::Huge
+    })
 }
 
 /// Sends the wanted override to the kernel.

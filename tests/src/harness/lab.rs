@@ -6,6 +6,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use hugepaged_types::{Bytes, VirtAddr};
+use procfs::{Current, Meminfo};
+
+use super::Subject;
+use crate::order::Order;
 
 /// The name of the lab kernel that we run on.
 pub fn kernel() -> Option<String> {
@@ -17,6 +21,10 @@ pub fn require() {
         kernel().is_some(),
         "this changes the whole host, so it runs only in the lab: ./dev test --kernel"
     );
+}
+
+pub fn kernel_config() -> String {
+    fs::read_to_string(std::env::var("HUGEPAGED_LAB_KERNEL_DIR").unwrap() + "/config").unwrap()
 }
 
 /// Debian's kernels have KVM as modules.
@@ -50,6 +58,20 @@ pub fn pin(pid: i32, node: u64) {
 /// A counter of `/proc/vmstat`.
 pub fn vmstat(key: &str) -> i64 {
     procfs::vmstat().unwrap()[key]
+}
+
+pub fn free_regions() -> u64 {
+    Bytes(Meminfo::current().unwrap().mem_free).whole_regions()
+}
+
+/// Fills memory, and frees so many regions' worth of it as single pages in random order.
+pub fn memory_hog(leaves: u64) -> Subject {
+    require();
+    fs::write("/proc/sys/vm/drop_caches", "1").unwrap();
+    let mut hog = Subject::start(Subject::command());
+    let regions = free_regions() - 20;
+    hog.order(Order::Scatter { regions, percent_freed: leaves * 100 / regions });
+    hog
 }
 
 /// The size of the page that the machine maps there, by QEMU's monitor: `4K`, `2M` or `1G`.

@@ -6,6 +6,7 @@ mod held;
 mod interceptor;
 pub mod lab;
 mod memcached;
+pub mod papers;
 mod postgres;
 mod redis;
 mod segment;

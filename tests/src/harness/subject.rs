@@ -173,10 +173,16 @@ impl Subject {
 
     /// The number of physically contiguous runs there, and the percentage in the longest so many.
     pub fn contiguity(&self, regions: Range<u64>, longest: usize) -> (usize, usize) {
+        let runs = self.runs(regions);
+        (runs.len(), runs.iter().take(longest).sum::<usize>() * 100 / runs.iter().sum::<usize>())
+    }
+
+    /// The pages of each run, longest first.
+    pub fn runs(&self, regions: Range<u64>) -> Vec<usize> {
         let frames = self.frames(regions);
         let mut runs: Vec<usize> = frames.chunk_by(|a, b| a + 1 == *b).map(<[_]>::len).collect();
-        runs.sort_unstable();
-        (runs.len(), runs.iter().rev().take(longest).sum::<usize>() * 100 / frames.len())
+        runs.sort_unstable_by(|a, b| b.cmp(a));
+        runs
     }
 
     /// Those of the regions whose last page is the end of a huge page.

@@ -268,5 +268,7 @@ fn is_for_objects(request: &Request) -> bool {
             | Promote(_)
             | Remap(_)
             | Demote(_)
+            | Locate { .. }
+            | Move(_)
     )
 }

@@ -32,6 +32,8 @@ pub struct Memory {
     pub loose: ReservedBlocks,
     pub copied: Bytes,
     pub zeroed: Bytes,
+    /// What proactive compaction passes by.
+    pub anchored: Vec<std::ops::Range<Block>>,
 }
 
 pub(super) fn block_at(block: Block) -> usize {
@@ -92,6 +94,10 @@ impl Memory {
                     .iter_mut()
                     .for_each(|b| (b.held, b.zeroed) = (false, false));
                 FrameReply::Reserved(ReservedBlocks::default())
+            }
+            FrameRequest::Anchor(ref blocks) => {
+                self.anchored.clone_from(blocks);
+                FrameReply::Anchored
             }
             FrameRequest::PoolTables(_) => FrameReply::TablePool(Vec::new()),
             FrameRequest::PoolGroups(_)

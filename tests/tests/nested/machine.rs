@@ -96,9 +96,13 @@ fn alignment_library() -> String {
     String::from_utf8(output.stdout).unwrap().trim().into()
 }
 
+pub fn is_guest() -> bool {
+    env::var_os(IN_GUEST).is_some()
+}
+
 /// QEMU asks for huge pages, so only this keeps its faults from getting them.
 pub fn host_on_base_pages() -> Option<Setting> {
-    env::var_os(IN_GUEST).is_none().then(|| Setting::thp("never"))
+    (!is_guest()).then(|| Setting::thp("never"))
 }
 
 /// Sizes above 2 GiB are aligned for 1 GiB pages, as the manual says.
@@ -115,7 +119,7 @@ pub fn run_on(
     host: impl FnOnce(&mut Machine),
 ) {
     lab::require();
-    if env::var_os(IN_GUEST).is_some() {
+    if is_guest() {
         let port = File::options().read(true).write(true).open(port("peer")).unwrap();
         let mut host = Peer(BufReader::new(port));
         host.meet();
@@ -165,7 +169,7 @@ impl Machine {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/vm/run"));
         command.args([
             "--kernel",
-            "shim-debug",
+            &env::var("HUGEPAGED_NESTED_KERNEL").unwrap_or("shim-debug".into()),
             "--mem",
             &format!("{size}M"),
             "--qemu",

@@ -1,7 +1,11 @@
 //! A guest's RAM as the memory of a managed process.
 
+use std::thread;
+use std::time::Duration;
+
+use hugepaged_tests::harness::lab::{self, Setting};
 use hugepaged_tests::harness::{Daemon, Subject, eventually, let_the_kernel_settle};
-use hugepaged_tests::order::Order;
+use hugepaged_tests::order::{Order, Work};
 use hugepaged_types::Bytes;
 
 use crate::machine::{self, Peer};
@@ -89,5 +93,38 @@ fn the_host_takes_back_what_the_guest_frees_and_zeroes() {
         println!("the guest's RSS went from {before} to {}", machine.smaps("Rss"));
         assert!(has_fallen, "{}", daemon.text(&format!("explain --pid {}", machine.pid)));
         machine.guest.meet();
+    });
+}
+
+/// Making a 1 GiB page drops second-level tables hundreds of times. Here KVM alone does that, so
+/// on an unpatched host a guest that stops is not the shim's fault.
+#[test]
+#[ignore = "a control that emulation fails now and then: see docs/contributing/lab.md"]
+fn control_a_guest_outlasts_the_loss_of_its_second_level_tables() {
+    const DROPS: usize = 2000;
+    let guest = |host: &mut Peer| {
+        let (mut subject, _) = on_blocks(64);
+        subject.order(Order::Work(Work::Tap(64)));
+        while host.hear() {
+            lab::run("/bin/true");
+            subject.order(Order::VerifyData);
+            host.tell(());
+        }
+    };
+    machine::run(machine::SMALL, guest, |machine| {
+        // Each change of this drops the tables of every machine.
+        let switch = "/sys/module/kvm/parameters/nx_huge_pages";
+        let dropper = thread::spawn(|| {
+            for _ in 0..DROPS / 2 {
+                let _changed = Setting::new(switch, "force");
+                thread::sleep(Duration::from_millis(50));
+            }
+        });
+        while !dropper.is_finished() {
+            machine.guest.tell(true);
+            machine.guest.hear::<()>();
+        }
+        dropper.join().unwrap();
+        machine.guest.tell(false);
     });
 }

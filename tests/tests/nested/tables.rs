@@ -4,6 +4,7 @@ use std::fs::File;
 
 use hugepaged_mmshim::Device;
 use hugepaged_tests::harness::lab::Cgroup;
+use hugepaged_tests::harness::papers::{Arm, at_rest, on_both_machines};
 use hugepaged_tests::harness::{Daemon, Subject, eventually};
 use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
@@ -46,14 +47,18 @@ fn report(host: &mut Peer, daemon: &Daemon, subject: &Subject, cgroup: &Cgroup) 
     host.meet();
 }
 
+fn pooling_daemon(subject: &Subject) -> Daemon {
+    let port = port("org.hugepaged.0");
+    let config = format!("page_tables.pool = true\nhypervisor.port = '{}'", port.display());
+    Daemon::managing(subject, &config)
+}
+
 fn guest(host: &mut Peer) {
     let cgroup = Cgroup::new("chosen");
     let mut subject = Subject::start(cgroup.wrap(&Subject::command()));
     subject.order(Order::Reserve { regions: 2500 });
     subject.fill(0..1200, 1);
-    let port = port("org.hugepaged.0");
-    let config = format!("page_tables.pool = true\nhypervisor.port = '{}'", port.display());
-    let daemon = Daemon::managing(&subject, &config);
+    let daemon = pooling_daemon(&subject);
     report(host, &daemon, &subject, &cgroup);
 
     subject.fill(1200..2500, 1);
@@ -110,4 +115,41 @@ fn tables_lie_on_huge_pages_as_the_pool_grows_and_shrinks_and_after_splits_and_a
         assert_eq!((&guest()["ram_bytes"], &guest()["vcpus"]), (&RAM.0.into(), &1.into()));
         machine.guest.meet();
     });
+}
+
+/// The guest's half of the benchmark.
+fn list_tables(host: &mut Peer) {
+    let cgroup = Cgroup::new("chosen");
+    let mut subject = Subject::start(cgroup.wrap(&Subject::command()));
+    subject.order(Order::Reserve { regions: 1200 });
+    subject.fill(0..1200, 1);
+    let _daemon = Arm::of_this_kernel().daemon(|| pooling_daemon(&subject));
+    while host.hear() {
+        host.tell(tables_of(&cgroup));
+    }
+    subject.order(Order::VerifyData);
+}
+
+#[test]
+#[ignore = "a benchmark: ./dev bench papers"]
+fn bench_percent_of_tables_on_huge_pages() {
+    let _base_pages = machine::host_on_base_pages();
+    let measure = |arm: Arm| {
+        let mut percent = 0;
+        machine::run(RAM, list_tables, |machine| {
+            let _daemon = arm.daemon(|| machine.daemon(HOST));
+            percent = at_rest(|| {
+                machine.guest.tell(true);
+                let tables: Vec<u64> = machine.guest.hear();
+                (machine.count_huge(&tables) * 100 / tables.len()) as u64
+            });
+            machine.guest.tell(false);
+        });
+        percent
+    };
+    if machine::is_guest() {
+        measure(Arm::of_this_kernel());
+    } else {
+        on_both_machines(measure);
+    }
 }

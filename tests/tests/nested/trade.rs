@@ -79,7 +79,7 @@ fn a_gigabyte_is_traded_but_for_what_the_host_refuses_and_is_then_one_page_on_bo
             |outcome| daemon.metric(&format!(r#"guest_trades_total{{outcome="{outcome}"}}"#));
         assert!(eventually(|| trades("done") + 4 >= moved as u64 && trades("refused") >= 4));
 
-        daemon.reload(&machine.listening("gigantic.enabled = true"));
+        daemon.reload(&machine.listening("gigantic.enabled = true\nguests.gigantic = true"));
         let entries = || fs::read_to_string("/sys/kernel/debug/kvm/pages_1g").unwrap();
         let is_one_page =
             || machine.smaps("AnonPudMapped") >= Bytes::GIGABYTE && entries() != "0\n";

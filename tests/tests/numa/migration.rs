@@ -154,3 +154,20 @@ fn a_wide_process_causes_no_ping_pong() {
     }
     assert_eq!((daemon.metric(MIGRATED), tables_on(node)), (0, before));
 }
+
+#[test]
+#[ignore = "needs the VM lab: ./dev test --kernel"]
+fn cpuless_nodes_get_no_tables_however_much_data_they_get() {
+    let (node, _balancing) = enter();
+    let mut subject = Subject::reserving(REGIONS);
+    subject.fill(0..REGIONS, 1);
+    let arrivals = Arrivals::watch(subject.pid(), node);
+    run(&format!("migratepages {} 0 {node}", subject.pid()));
+    assert_eq!(pages_on(&subject, node), REGIONS);
+
+    let daemon = Daemon::managing(&subject, "");
+    let percent_local = || daemon.row(subject.pid())["page_tables"]["percent_local"].as_f64();
+    assert!(eventually(|| percent_local().is_some()));
+    assert!(percent_local() >= Some(98.0) && arrivals.percent() < 1.0, "{}", daemon.text("ps"));
+    assert_eq!(daemon.metric(MIGRATED), 0);
+}

@@ -1,6 +1,6 @@
 //! Huge pages at first touch, from the zeroed reserve.
 
-use hugepaged_tests::harness::lab::{hardware_page_size, vmstat};
+use hugepaged_tests::harness::lab::{hardware_page_size, kernel_config, vmstat};
 use hugepaged_tests::harness::{Daemon, Subject, eventually};
 use hugepaged_tests::order::Order;
 use hugepaged_types::{Bytes, Share};
@@ -10,7 +10,10 @@ use hugepaged_types::{Bytes, Share};
 fn one_touch_takes_a_zeroed_gigabyte_and_reclaim_gives_its_zeroes_back() {
     let mut subject = Subject::reserving(520);
     let daemon = Daemon::managing(&subject, "promotion.fault = '1GiB'");
-    let is_zeroed = || daemon.text("metrics").contains("prezeroed_bytes_total 1073741824");
+    // Under init_on_alloc, the allocator has done the zeroing.
+    let is_left_to_us = !kernel_config().contains("CONFIG_INIT_ON_ALLOC_DEFAULT_ON=y");
+    let metric = if is_left_to_us { "prezeroed_bytes_total" } else { "reserved_bytes" };
+    let is_zeroed = || daemon.metric(metric) == Bytes::GIGABYTE.0;
     assert!(eventually(is_zeroed), "{}", daemon.text("metrics"));
     // The last request is counted as it is sent.
     daemon.wait_for_scans([subject.pid()]);

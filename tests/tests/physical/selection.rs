@@ -3,6 +3,7 @@
 use std::fs;
 
 use hugepaged_tests::harness::lab::{Setting, vmstat};
+use hugepaged_tests::harness::papers::Arm;
 use hugepaged_tests::harness::{Daemon, Subject};
 use hugepaged_types::Bytes;
 
@@ -72,6 +73,10 @@ impl Trial<'_> {
         println!(
             "| {name} | {method:?} | {candidates} | {made} of {wanted} | {copied_mib} | {least_mib} |"
         );
+        if method != Method::Sequential {
+            let arm = if method == Method::Smart { Arm::Hugepaged } else { Arm::Stock };
+            arm.report(name, copied_mib);
+        }
         Outcome { made, candidates, copied, least }
     }
 
@@ -158,6 +163,16 @@ fn long_page_cache_read_at_random() {
     let smart = trial.compare();
     assert_eq!(smart.made, smart.candidates.min(trial.wanted), "{smart:?}");
     Trial { name: "Cache, kept", drops_cache: false, ..trial }.run(Method::Smart).assert_within(5);
+}
+
+#[test]
+#[ignore = "needs the VM lab: ./dev test --kernel"]
+fn a_held_block_in_each_gigabyte_does_not_stop_hugetlb() {
+    let stage = stage();
+    stage.clear();
+    stage.release_but_one_block();
+    let _pool = Setting::new(HUGETLB_POOL, "1");
+    assert_eq!(fs::read_to_string(HUGETLB_POOL).unwrap().trim(), "1");
 }
 
 /// Last by name, since kernel memory may stay behind in the gigabytes that it spoils.

@@ -176,3 +176,15 @@ fn a_gigantic_page_that_was_built_away_from_its_anchor_stays() {
     assert_eq!((sim.gigantic(id), runs(&sim, id)), (1, 1));
     assert_ne!(blocks(&sim, id)[0], 0);
 }
+
+#[test]
+fn the_kernel_knows_the_anchors_for_as_long_as_they_last() {
+    let mut sim = Sim::on_shim(enabled(), Memory::new(&[0]));
+    let id = lying_in(&mut sim, &[2, 9, 7, 3]);
+    sim.run(20.0);
+    let anchored = sim.kernel.memory.anchored.iter().flat_map(|it| it.start.0..it.end.0);
+    assert_eq!(Vec::from_iter(anchored), blocks(&sim, id));
+    sim.send(Event::Configured { settings: Settings::default(), processes: Vec::new() });
+    sim.run(5.0);
+    assert_eq!(sim.kernel.memory.anchored, []);
+}

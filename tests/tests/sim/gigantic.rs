@@ -2,7 +2,7 @@
 
 use hugepaged_policy::{Action, Event, Pause, PolicyChoice, Settings};
 use hugepaged_tests::sim::{Memory, Sim, SimRegion};
-use hugepaged_types::{Bytes, GigabyteId, ProcessId};
+use hugepaged_types::{Bytes, GigabyteId, GuestCensus, Node, NodeShare, ProcessId};
 
 fn enabled() -> Settings {
     let mut settings = Settings::default();
@@ -158,4 +158,20 @@ fn a_dry_run_holds_and_moves_nothing() {
     sim.spawn([huge(SimRegion::HOT); 512]);
     sim.run(30.0);
     assert_eq!(sim.kernel.memory.copied + sim.kernel.memory.held(), Bytes::ZERO);
+}
+
+#[test]
+fn guest_ram_gets_them_only_when_the_config_says_so() {
+    for is_allowed in [false, true] {
+        let mut settings = enabled();
+        settings.guests.gigantic = is_allowed;
+        let mut sim = empty_host(settings);
+        let id = sim.spawn([SimRegion::HOT; 512]);
+        let shares = vec![NodeShare { node: Node(0), tables: 1, roots: 0, vcpus: 1 }];
+        let guest = GuestCensus { shares, ..GuestCensus::default() };
+        sim.kernel.processes.get_mut(&id).unwrap().guest = Some(guest);
+        sim.run(60.0);
+        assert_eq!(sim.huge(id), 512);
+        assert_eq!(states(&sim, id), [if is_allowed { "gigantic" } else { "disabled" }]);
+    }
 }

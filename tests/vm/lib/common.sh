@@ -46,6 +46,13 @@ debian_work() {
     echo "$cache/build/debian-$(stat -Lc '%s %Y' "$tarball" | digest)"
 }
 
+# A checksum of each file that the shim puts into a kernel. The ABI's header lies outside linux/.
+shim_sources() (
+    cd "$checkout/kernel-shim" || exit
+    find -L . -type f \( -path './linux/*' -o -path './abi/*.h' \) \( ! -executable -o -name apply \) -print0 |
+        LC_ALL=C sort -z | xargs -0 sha256sum
+)
+
 # test_program SUITE: builds every suite, since a guest cannot, and prints the path of this one.
 test_program() {
     cargo test --workspace --locked --no-run --message-format json-render-diagnostics |

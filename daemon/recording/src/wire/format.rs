@@ -260,6 +260,7 @@ wire_types! {
         "PoolGroups" PoolGroups(resize: Option<GroupResize>),
         "ListCpus" ListCpus,
         "TimeTransfers" TimeTransfers(pairs: Vec<[Cpu; 2]>),
+        "Anchor" Anchor(blocks: Vec<Range<Block>>),
     }
     struct EvacuationStep {
         source: GigabyteId, blocks: Range<u16>, targets: Vec<GigabyteId>, max_copied: Bytes,
@@ -275,6 +276,7 @@ wire_types! {
         "GroupPool" GroupPool(blocks: Vec<GroupBlock>),
         "Cpus" Cpus(cpus: Vec<Cpu>),
         "Transfers" Transfers(transfers: Vec<Transfer>),
+        "Anchored" Anchored,
     }
     struct StepResult { copied: Bytes, dropped: Bytes, held: u16, obstacle: Option<Refusal> }
     struct ReservedBlocks { held: u16, zeroed: u16 }

@@ -566,3 +566,10 @@ pub fn growth_entries() -> Vec<Entry> {
     ]);
     entries
 }
+
+pub fn anchor_entries() -> Vec<Entry> {
+    vec![
+        Entry::AskedFrames(FrameRequest::Anchor(vec![Block(2)..Block(5), Block(9)..Block(10)])),
+        Entry::FramesReplied(FrameReply::Anchored),
+    ]
+}

@@ -5,14 +5,15 @@
 //! `version-1-500a106.rec` was written by that release, and holds every variant that it had.
 //! `version-1-extended.rec` holds the variants and fields for private memory,
 //! `version-1-objects.rec` those for shared memory and files too, and `version-1-growth.rec` all of
-//! today's.
+//! today's but those in `version-1-anchors.rec`.
 
 mod entries;
 
 use std::io::Read;
 
 use entries::{
-    TOOK, as_released, extended_entries, growth_entries, header, object_entries, original_entries,
+    TOOK, anchor_entries, as_released, extended_entries, growth_entries, header, object_entries,
+    original_entries,
 };
 use flate2::read::MultiGzDecoder;
 use hugepaged_policy::Time;
@@ -23,6 +24,7 @@ const RELEASED: &[u8] = include_bytes!("../version-1-500a106.rec");
 const EXTENDED: &[u8] = include_bytes!("../version-1-extended.rec");
 const OBJECTS: &[u8] = include_bytes!("../version-1-objects.rec");
 const GROWTH: &[u8] = include_bytes!("../version-1-growth.rec");
+const ANCHORS: &[u8] = include_bytes!("../version-1-anchors.rec");
 
 fn write(entries: Vec<Entry>, ending: Ending) -> Vec<u8> {
     let mut file = Vec::new();
@@ -51,6 +53,7 @@ fn version_1_opens_whole() {
         (EXTENDED, extended_entries()),
         (OBJECTS, object_entries()),
         (GROWTH, growth_entries()),
+        (ANCHORS, anchor_entries()),
     ] {
         let mut reader = Reader::new(file).unwrap();
         assert_eq!(reader.header, header());
@@ -62,8 +65,9 @@ fn version_1_opens_whole() {
 
 #[test]
 fn version_1_is_written_byte_for_byte() {
-    let file = write(growth_entries(), Ending::SizeLimit);
-    assert_eq!(uncompressed(&file), uncompressed(GROWTH));
+    for (file, entries) in [(GROWTH, growth_entries()), (ANCHORS, anchor_entries())] {
+        assert_eq!(uncompressed(&write(entries, Ending::SizeLimit)), uncompressed(file));
+    }
 }
 
 /// A file has one ending, so the fixtures cannot hold them all.

@@ -16,8 +16,9 @@ use nix::sys::wait::waitpid;
 use crate::gigabyte::{ALL, BYTES, Gigabyte, PAGES, REGIONS, region};
 use crate::rig::{Rig, leaves};
 use crate::support::area::READ_WRITE;
-use crate::support::guest::{drain_lru_batches, vmstat, wait_until};
+use crate::support::guest::{vmstat, wait_until};
 use crate::support::process::Child;
+use crate::support::sys::drain_lru_batches;
 use crate::support::{PAGE, REGION};
 
 // A copy by the kernel goes through the hardware's tables, and fails where we would get a signal.

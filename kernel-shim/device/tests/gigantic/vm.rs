@@ -73,6 +73,13 @@ impl Machine {
         set(&self.vm, 0x46, &mut [1 | u64::from(is_on) << 32, MEMORY_AT, end - start, start]);
     }
 
+    /// KVM changes this flag only by replacing the slot.
+    pub fn make_read_only(&self) {
+        let Range { start, end } = self.memory;
+        set(&self.vm, 0x46, &mut [1, MEMORY_AT, 0, start]);
+        set(&self.vm, 0x46, &mut [1 | 2 << 32, MEMORY_AT, end - start, start]);
+    }
+
     /// The pages that were written since the last call.
     pub fn written(&self) -> Vec<usize> {
         let pages = usize::try_from(self.memory.end - self.memory.start).unwrap() / PAGE;

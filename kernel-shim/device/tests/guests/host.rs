@@ -4,8 +4,6 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use hugepaged_mmshim::abi;
-use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::Pid;
 
 use crate::support::area::Area;
 use crate::support::lab::Lab;
@@ -41,11 +39,4 @@ impl Host {
         memory.read_exact_at(&mut bytes, self.memory.region(region) + 8).unwrap();
         u32::from_ne_bytes(bytes)
     }
-}
-
-/// For this thread. In the lab, CPU n is on node n.
-pub fn run_on(node: usize) {
-    let mut cpus = CpuSet::new();
-    cpus.set(node).unwrap();
-    sched_setaffinity(Pid::from_raw(0), &cpus).unwrap();
 }

@@ -4,13 +4,15 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
+use hugepaged_mmshim::Device;
 use hugepaged_mmshim::abi::{GUEST_ANYWHERE, GUEST_REPLICATED, Share};
 
-use crate::host::{Host, run_on};
+use crate::host::Host;
 use crate::support::REGION;
 use crate::support::area::Area;
 use crate::support::guest::{read, wait_until, write};
 use crate::support::lab::Lab;
+use crate::support::sys::stay_on_cpu;
 use crate::vm::second_level;
 
 const REGIONS: usize = 200;
@@ -41,7 +43,7 @@ fn assert_trees(host: &Host, expected: [bool; 2]) {
 /// Each vCPU counts once in every region, on the node of its number.
 fn count_on_both(host: &Host) {
     for (node, cpu) in host.cpus.iter().enumerate() {
-        run_on(node);
+        stay_on_cpu(node);
         cpu.count(0..REGIONS);
     }
 }
@@ -56,10 +58,10 @@ fn replicated(make_memory: fn() -> Area) -> Host {
 #[test]
 #[ignore = "needs the patched kernel: ./dev test --kernel"]
 fn tables_stay_behind_a_vcpu_until_they_are_placed() {
-    run_on(0);
+    stay_on_cpu(0);
     let host = Host::new(|| Area::empty(REGIONS));
     host.cpus[0].count(0..REGIONS);
-    run_on(1);
+    stay_on_cpu(1);
     host.cpus[0].count(0..REGIONS);
     assert_trees(&host, [true, false]);
     assert_eq!(host.visit(None, None).0.placement, GUEST_ANYWHERE);
@@ -78,7 +80,7 @@ fn each_node_has_a_replica_which_a_vcpu_takes_as_it_arrives() {
     let host = Host::new(|| Area::empty(REGIONS));
     host.visit(Some(GUEST_REPLICATED), None);
     for (node, expected) in [(1, [false, true]), (0, [true, true])] {
-        run_on(node);
+        stay_on_cpu(node);
         host.cpus[0].count(0..REGIONS);
         assert_trees(&host, expected);
     }
@@ -117,7 +119,7 @@ fn dirty_logging_reaches_every_replica_and_splits_huge_entries_on_their_own_node
     assert_trees(&host, [true, true]);
     for _ in 0..2 {
         for (node, regions) in [(0, 10..40), (1, 20..50)] {
-            run_on(node);
+            stay_on_cpu(node);
             host.cpus[node].count(regions.clone());
             assert_eq!(host.machine.written(), Vec::from_iter(regions.map(|it| it * REGION)));
         }
@@ -135,7 +137,7 @@ fn running_vcpus_lose_no_write_while_they_and_their_tables_move() {
             scope.spawn(move || {
                 let passes = (0..).take_while(|_| !stop.load(Relaxed));
                 let work = |pass: &usize| {
-                    run_on((pass / 3 + id) % 2);
+                    stay_on_cpu((pass / 3 + id) % 2);
                     cpus[id].count(id * 16..id * 16 + 16);
                 };
                 passes.inspect(work).count()
@@ -166,4 +168,23 @@ fn a_visit_needs_a_machine_a_node_and_a_credit_that_fits() {
         assert_eq!(refusal(&host.lab, Some(placement), None), Some(libc::EINVAL));
     }
     assert_eq!(refusal(&host.lab, None, Some(1 << 31)), Some(libc::EINVAL));
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn placement_and_credit_belong_to_one_open_file_and_end_with_it() {
+    let (host, manager) = (Host::new(|| Area::empty(REGIONS)), Device::open().unwrap());
+    manager.guest(host.lab.me.pidfd(), Some(GUEST_REPLICATED), Some(9)).unwrap();
+    count_on_both(&host);
+    assert_trees(&host, [true, true]);
+    let rival = host.lab.device.guest(host.lab.me.pidfd(), Some(0), None);
+    assert_eq!(rival.unwrap_err().raw_os_error(), Some(libc::EBUSY));
+
+    drop(manager);
+    wait_until("the replicas are gone", || tables() == [0, 0]);
+    let guest = host.visit(None, None).0;
+    assert_eq!((guest.placement, guest.credit), (GUEST_ANYWHERE, 0));
+    count_on_both(&host);
+    assert!(TREE.contains(&tables().iter().sum()), "{:?}", tables());
+    assert!((0..REGIONS).all(|region| host.count_in(region) == 4));
 }

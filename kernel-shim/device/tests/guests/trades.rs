@@ -2,10 +2,11 @@
 
 use hugepaged_mmshim::abi::{GUEST_REPLICATED, HC_TRADE, MAX_TRADES};
 
-use crate::host::{Host, run_on};
+use crate::host::Host;
 use crate::support::area::Area;
 use crate::support::physical::{BLOCK, try_frame};
 use crate::support::process::Child;
+use crate::support::sys::stay_on_cpu;
 use crate::support::{PAGE, REGION, sys};
 use crate::vm::{MEMORY_AT, SCRATCH_AT};
 
@@ -76,7 +77,7 @@ fn every_replica_sees_a_trade() {
     host.visit(Some(GUEST_REPLICATED), None);
     let count_in_first = |host: &Host| {
         for node in 0..2 {
-            run_on(node);
+            stay_on_cpu(node);
             host.cpus[node].count(0..1);
         }
     };
@@ -121,6 +122,16 @@ fn nothing_is_traded_under_dirty_logging_or_while_another_process_maps_it() {
 
 #[test]
 #[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn a_guest_cannot_change_read_only_memory_by_a_trade() {
+    let mut host = host(100);
+    let before = host.frames();
+    host.machine.make_read_only();
+    assert_eq!(host.trade(&[[0, 1], [2, 10]]), 0);
+    assert_eq!((host.frames(), host.outcomes()), (before, [0, 2, 0, 0]));
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
 fn malformed_and_out_of_range_requests_are_refused_and_counted() {
     let mut host = host(100);
     let (before, good) = (host.frames(), block(0));
@@ -145,4 +156,13 @@ fn a_flood_gets_its_credit_and_no_more() {
     host.visit(None, Some(4));
     assert_eq!([host.trade(&flood), host.trade(&flood)], [0b1111, 0]);
     assert_eq!((host.frames(), host.outcomes()), (before, [4, 0, 92, 0]));
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn a_machine_without_a_manager_has_no_such_hypercall() {
+    let host = Host::new(|| Area::empty(1));
+    let unknown = host.cpus[0].hypercall(HC_TRADE + 1, [SCRATCH_AT, 1]);
+    assert_eq!(host.cpus[0].hypercall(HC_TRADE, [SCRATCH_AT, 1]), unknown);
+    assert_eq!(host.outcomes(), [0; 4]);
 }

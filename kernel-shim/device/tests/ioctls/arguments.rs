@@ -29,7 +29,7 @@ fn info_describes_version_one() {
     let all = all | abi::CAP_GOVERN | abi::CAP_RESERVE | abi::CAP_GIGANTIC | abi::CAP_MOVE;
     let all = all | abi::CAP_TABLES | abi::CAP_TABLE_POOL | abi::CAP_GUESTS | abi::CAP_SCRUB;
     let all = all | abi::CAP_REPLICATE | abi::CAP_LAZY_FREE | abi::CAP_LIMIT_FAULTS;
-    let all = all | abi::CAP_ALIGN_SHMEM;
+    let all = all | abi::CAP_ALIGN_SHMEM | abi::CAP_LOOSE_BLOCKS | abi::CAP_ANCHOR;
     assert_eq!((info.abi_version, info.max_items, info.capabilities), (1, MAX_ITEMS, all));
 }
 
@@ -159,7 +159,7 @@ fn unknown_flags_and_reserved_fields_are_refused() {
             abi::IOC_PLACE => abi::PROMOTE_NO_RECLAIM | abi::PLACE_CLAIM | abi::PLACE_TRADE,
             abi::IOC_MIGRATE_TABLES => abi::MIGRATE_TO_POOL,
             abi::IOC_RESIZE_POOL => abi::POOL_GROUPS,
-            abi::IOC_MOVE => ANY_MEANS,
+            abi::IOC_MOVE => ANY_MEANS | abi::MOVE_PAGE_CACHE,
             abi::IOC_EVACUATE => abi::EVACUATE_DROP_CLEAN | abi::EVACUATE_TRADE,
             abi::IOC_GOVERN => {
                 abi::GOVERN_NO_KHUGEPAGED
@@ -370,9 +370,4 @@ fn a_move_stays_within_one_region_and_one_block_and_runs_take_whole_pages() {
         Call::moves(&lab.me, &[good, bad]).fails(&lab.raw, EINVAL);
     }
     assert_eq!(frames_of(&lab.me, &area), before);
-
-    let (page, top) = (PAGE as u64, END_OF_USER_SPACE);
-    for (start, end) in [(1, page), (0, page + 1), (page, 0), (top, top), (0, top + page)] {
-        Call::runs(&lab.me, start, end, 1).fails(&lab.raw, EINVAL);
-    }
 }

@@ -8,7 +8,7 @@ use hugepaged_mmshim::abi::{self, MOVE_EVICT, MOVE_EXCHANGE, MOVE_EXCHANGE_OWN, 
 
 use crate::support::area::Area;
 use crate::support::cgroup::Cgroup;
-use crate::support::guest::{drain_lru_batches, meminfo_pages, read, vmstat, write};
+use crate::support::guest::{meminfo_pages, read, vmstat, write};
 use crate::support::lab::{Lab, lenient};
 use crate::support::moves::{ANY_MEANS, assert_fills_block, nothing, pages_to, region_to};
 use crate::support::physical::{
@@ -17,6 +17,7 @@ use crate::support::physical::{
 };
 use crate::support::process::Child;
 use crate::support::shortage::Shortage;
+use crate::support::sys::drain_lru_batches;
 use crate::support::{PAGE, REGION};
 
 fn exchanged() -> (Status, Move) {
@@ -81,6 +82,8 @@ fn charges_locks_and_age_follow_the_data_between_cgroups() {
         let (mut locked, mut lazy) = (Area::empty(1), Area::empty(1));
         let locker = owner(&mut locked, huge, &cgroups[0], |area| area.lock());
         let idler = owner(&mut lazy, huge, &cgroups[1], |area| {
+            // MADV_FREE passes over a page that is still in another CPU's batch.
+            drain_lru_batches();
             area.advise(area.all(), libc::MADV_FREE);
         });
         drain_lru_batches();

@@ -4,6 +4,7 @@
 //! `tests/vm/run --kernel shim --mem 2G --swap 256M -- BINARY --ignored --test-threads 1`.
 
 mod alignment;
+mod anchors;
 mod arguments;
 mod callers;
 mod claim;
@@ -12,14 +13,17 @@ mod evacuate;
 mod exchange;
 mod frames;
 mod govern;
+mod init_on_alloc;
 mod moves;
+mod page_cache;
 mod place;
+mod poison;
 mod promote;
 mod random;
 mod reserve;
-mod runs;
 mod scan;
 mod scarcity;
 mod scrub;
+#[expect(dead_code, reason = "the other suites use the rest")]
 mod support;
 mod trade;

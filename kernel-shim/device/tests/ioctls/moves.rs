@@ -263,3 +263,25 @@ fn some_items_are_refused_whole() {
     }
     assert_eq!(lab.me.huge_regions(&huge), 1);
 }
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn no_page_moves_into_what_a_low_zone_reserves_for_devices() {
+    const IN_ZONE_DMA: u64 = 5 * BLOCK;
+    let lab = Lab::enter();
+    for huge in [false, true] {
+        let area = Area::filled(huge);
+        let item = region_to(&area, IN_ZONE_DMA);
+        let all_of_it = Setting::new("/proc/sys/vm/lowmem_reserve_ratio", "1");
+        refuses(
+            &lab,
+            &area,
+            item,
+            ANY_MEANS,
+            (Status::Occupied, Move { occupied: 512, ..nothing() }),
+        );
+        drop(all_of_it);
+        let _none = Setting::new("/proc/sys/vm/lowmem_reserve_ratio", "0");
+        assert_eq!(lab.move_own(item, ANY_MEANS).0, Status::Done);
+    }
+}

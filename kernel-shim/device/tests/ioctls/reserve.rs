@@ -22,7 +22,7 @@ fn reserve(lab: &Lab, blocks: u32, max_zeroed: u32) -> (u32, u32) {
 }
 
 /// The allocator hands out first what was freed last.
-fn soil_free_blocks(blocks: usize) {
+pub fn soil_free_blocks(blocks: usize) {
     let mut area = Area::empty(blocks);
     area.advise(area.all(), libc::MADV_HUGEPAGE);
     area.all().for_each(|page| area.bytes(page).fill(0xA5));

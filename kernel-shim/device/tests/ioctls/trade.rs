@@ -7,7 +7,7 @@ use hugepaged_mmshim::abi::{EVACUATE_TRADE, MAX_TRADES, PLACE_TRADE, Placement, 
 
 use crate::support::area::Area;
 use crate::support::call::{Call, FLAGS};
-use crate::support::guest::vmstat;
+use crate::support::guest::{Setting, vmstat};
 use crate::support::lab::{Lab, outcome, strict};
 use crate::support::physical::{BLOCK, frames_of, hold_in, try_frame};
 use crate::support::process::Child;
@@ -92,4 +92,20 @@ fn evacuation_copies_what_the_host_refuses() {
     assert!(frames_of(&lab.me, &area).iter().all(|frame| !frames.contains(frame)));
     assert_eq!(lab.me.huge_regions(&area), 39);
     area.check_all();
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn a_block_that_a_failed_copy_has_written_no_longer_counts_as_zeroed() {
+    let lab = Lab::enter();
+    let (mut area, frames) = (lab.huge_pages_at(lab.hold(1)), lab.hold(1));
+    lab.device.zero(frames.clone(), 1).unwrap();
+    let failure = Setting::new("/sys/module/mmshim/parameters/fail_trade_copy", "Y");
+    assert_eq!(trade(&lab, placements(&area, frames.start)), [(Status::Poisoned, 0)]);
+    drop(failure);
+    area.check_all();
+
+    let mut other = Area::empty(1);
+    lab.place_all(&other, frames);
+    other.check_zeroes(other.all());
 }

@@ -7,6 +7,7 @@
 mod evacuate;
 mod faults;
 mod nodes;
+mod pins;
 mod rig;
 #[expect(dead_code, reason = "the ioctls suite uses the rest")]
 #[path = "../ioctls/support/mod.rs"]

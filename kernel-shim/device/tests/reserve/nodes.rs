@@ -1,8 +1,12 @@
 //! The reserve respects a process's nodes, and each node's shortage.
 
-use hugepaged_mmshim::abi::{MOVE_EXCHANGE_OWN, Move, PLACE_CLAIM, Status};
-use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::Pid;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
+use hugepaged_mmshim::abi::{MOVE_EXCHANGE_OWN, MOVE_PAGE_CACHE, Move, PLACE_CLAIM, Status};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::Signal;
+use nix::sys::wait::WaitStatus;
 
 use crate::rig::{NODE, area_with_a_gigabyte, faulting_on, gigabytes_of, hold_zeroed_gigabyte};
 use crate::support::area::Area;
@@ -12,7 +16,7 @@ use crate::support::lab::{Lab, lenient};
 use crate::support::moves::{ANY_MEANS, nothing, region_to};
 use crate::support::physical::{gigabyte, held_pages, hold_in};
 use crate::support::process::{Child, Process};
-use crate::support::{REGION, sys};
+use crate::support::{PAGE, REGION, sys};
 
 fn loose_blocks(lab: &Lab, node: i16, blocks: u32) -> u32 {
     lab.device.reserve(node.into(), blocks, 0).unwrap().held
@@ -61,9 +65,7 @@ fn a_fault_takes_nothing_from_a_node_that_it_may_not_use() {
     for by_policy in [true, false] {
         Child::spawn(|_| {
             let (mut area, pages) = area_with_a_gigabyte();
-            let mut cpus = CpuSet::new();
-            cpus.set(NODE.try_into().unwrap()).unwrap();
-            sched_setaffinity(Pid::from_raw(0), &cpus).unwrap();
+            sys::stay_on_cpu(NODE.try_into().unwrap());
             confine(&cgroup, by_policy);
             faulting_on(&lab, 0, || {
                 sys::bind_to_node(by_policy.then_some(0));
@@ -110,6 +112,44 @@ fn a_full_node_yields_to_a_process_confined_to_it_and_the_other_keeps_its_blocks
         assert!(held_on(&lab, 0) < held - 8 * REGION);
     }
     assert_eq!((vmstat("oom_kill"), held_on(&lab, NODE)), (kills, 100 * REGION));
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn another_nodes_blocks_do_not_put_off_an_oom_kill() {
+    let (lab, cgroup) = (Lab::enter(), Cgroup::create());
+    loose_blocks(&lab, NODE, 100);
+    // Reclaim would free a huge page of zeroes, as underused or on its way to swap.
+    let _whole = Setting::thp("khugepaged/max_ptes_none", "511");
+    write(&cgroup.file("memory.swap.max"), "0");
+    let mut hog = Child::spawn(|_| {
+        confine(&cgroup, false);
+        let mut area = Area::empty(2048);
+        area.advise(area.all(), libc::MADV_HUGEPAGE);
+        area.advise(area.all(), libc::MADV_POPULATE_WRITE);
+    });
+    assert_eq!(hog.reap(), WaitStatus::Signaled(hog.pid, Signal::SIGKILL, false));
+    assert_eq!(held_on(&lab, NODE), 100 * REGION);
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn shared_memory_keeps_to_a_policy_that_another_mapping_has_set() {
+    let (lab, file) =
+        (Lab::enter(), File::from(memfd_create(c"bound", MFdFlags::empty()).unwrap()));
+    file.set_len((REGION * PAGE) as u64).unwrap();
+    let [mut ours, theirs] = [(); 2].map(|()| {
+        let mut area = Area::empty(1);
+        area.map(area.all(), libc::MAP_SHARED, file.as_raw_fd());
+        area
+    });
+    sys::bind_pages(&theirs, REGION / 2..REGION, 0);
+    ours.write(ours.all());
+    for (node, status) in [(NODE, Status::WrongNode), (0, Status::Done)] {
+        let block = hold_in(&lab.device, gigabytes_of(&lab, node)[1].0, 1).start;
+        assert_eq!(lab.move_own(region_to(&ours, block), MOVE_PAGE_CACHE).0, status);
+    }
+    ours.check_all();
 }
 
 fn nodes_of(lab: &Lab, area: &Area) -> Vec<i16> {

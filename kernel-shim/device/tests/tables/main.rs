@@ -13,8 +13,10 @@ mod gigabyte;
 mod leaf;
 mod memory;
 mod migrate;
+mod offlining;
 mod pool;
 mod races;
+mod refusals;
 mod replicas;
 #[expect(dead_code, reason = "the gigantic suite uses the rest")]
 #[path = "../gigantic/rig.rs"]

@@ -10,9 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::ptr;
 
 use nix::errno::Errno;
-use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::unistd::Pid;
 
 use crate::support::area::{ANONYMOUS, Area, READ_WRITE};
 use crate::support::process::{Child, Process};
@@ -148,13 +146,6 @@ pub fn migrate_pages(process: &Process, from: i16, to: i16) {
         )
     };
     Errno::result(result).unwrap();
-}
-
-/// For this thread.
-pub fn stay_on_cpu(cpu: usize) {
-    let mut set = CpuSet::new();
-    set.set(cpu).unwrap();
-    sched_setaffinity(Pid::from_raw(0), &set).unwrap();
 }
 
 /// Adds a data segment, and has the CPU read its descriptor.

@@ -19,10 +19,11 @@ use nix::sys::memfd::MFdFlags;
 use nix::unistd::Pid;
 
 use crate::gigabyte::{Gigabyte, region};
-use crate::memory::{move_pages, shared_memory, stay_on_cpu};
+use crate::memory::{move_pages, shared_memory};
 use crate::support::area::{ANONYMOUS, Area};
 use crate::support::guest::{vmstat, write};
 use crate::support::process::{Child, Process};
+use crate::support::sys::stay_on_cpu;
 use crate::support::{PAGE, REGION};
 use crate::tables::{EVERYTHING, MOVABLE_LEVELS, Tables, migration};
 use crate::vm::Guest;

@@ -9,7 +9,7 @@ use hugepaged_tests::harness::lab::Setting;
 use hugepaged_tests::harness::{eventually, let_the_kernel_settle};
 
 use super::pipes::FullPipe;
-use super::{GIGABYTE_FRAMES, Occupants, blocks, frames};
+use super::{BLOCK_PAGES, GIGABYTE_FRAMES, Occupants, blocks, frames};
 
 /// Base pages everywhere would take minutes under emulation.
 const BASE_PAGE_STRIDE: usize = 16;
@@ -111,6 +111,13 @@ impl Stage {
         fastrand::Rng::with_seed(seed).shuffle(&mut chosen);
         chosen.truncate(chosen.len() * usize::from(percent) / 100);
         Occupants::huge(&self.device, &self.prepare(&chosen))
+    }
+
+    /// Gives back all of each held gigabyte but its first block.
+    pub fn release_but_one_block(&self) {
+        for frames in self.gigabytes.iter().map(|&number| frames(number)) {
+            self.device.release(frames.start + BLOCK_PAGES as u64..frames.end).unwrap();
+        }
     }
 
     pub fn release(&self) {

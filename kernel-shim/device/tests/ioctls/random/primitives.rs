@@ -25,7 +25,7 @@ pub struct Primitive {
     pub judge: fn(&Call) -> usize,
 }
 
-pub const PRIMITIVES: [Primitive; 18] = [
+pub const PRIMITIVES: [Primitive; 17] = [
     Primitive { name: "scan", weight: 10, least_successes: 100, call: scan, judge: judge_scan },
     Primitive {
         name: "promote",
@@ -83,7 +83,6 @@ pub const PRIMITIVES: [Primitive; 18] = [
     Primitive { name: "place", weight: 10, least_successes: 10, call: place, judge: judge_batch },
     Primitive { name: "move", weight: 10, least_successes: 20, call: moves, judge: judge_moves },
     Primitive { name: "claim", weight: 5, least_successes: 10, call: claim, judge: judge_batch },
-    Primitive { name: "runs", weight: 3, least_successes: 20, call: runs, judge: judge_runs },
     // No victim has a whole gigabyte, so these can only be refused.
     Primitive { name: "attach", weight: 1, least_successes: 3, call: attach, judge: judge_refusal },
     Primitive { name: "detach", weight: 1, least_successes: 3, call: detach, judge: judge_refusal },
@@ -215,11 +214,6 @@ fn claim(rng: &mut Rng, process: &Process, start: u64) -> Call {
     Call::place(process, &[placement]).with(FLAGS, abi::PLACE_CLAIM | rng.u32(..2))
 }
 
-fn runs(rng: &mut Rng, process: &Process, start: u64) -> Call {
-    let (start, end) = if rng.u8(..8) == 0 { (0, 1 << 56) } else { (start, region(rng, start)) };
-    Call::runs(process, start, end, rng.usize(1..200))
-}
-
 fn attach(_: &mut Rng, process: &Process, start: u64) -> Call {
     Call::batch(abi::IOC_ATTACH, process, &[strict(start >> 30 << 30)])
 }
@@ -262,17 +256,6 @@ fn judge_moves(call: &Call) -> usize {
     assert!(it.exchanged - it.displaced <= 512 * asked(abi::MOVE_EXCHANGE), "{it:?}");
     assert!(it.evicted == 0 || asked(abi::MOVE_EVICT) == 1, "{it:?}");
     (it.moved + it.exchanged > 0).into()
-}
-
-fn judge_runs(call: &Call) -> usize {
-    let (scan, runs) = (call.get::<abi::Scan>(0), call.done::<abi::Run>());
-    let mut covered = scan.start;
-    for run in &runs {
-        assert!(run.addr >= covered && run.pages > 0, "{run:?} in {scan:?}");
-        covered = run.addr + u64::from(run.pages) * PAGE as u64;
-    }
-    assert!(covered <= scan.next && scan.next <= scan.end, "{scan:?}");
-    (!runs.is_empty()).into()
 }
 
 fn judge_refusal(call: &Call) -> usize {

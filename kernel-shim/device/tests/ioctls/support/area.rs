@@ -12,9 +12,10 @@ use hugepaged_types::Span;
 use libc::{MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE};
 use nix::errno::Errno;
 
-use super::guest::{drain_lru_batches, wait_until};
+use super::guest::wait_until;
 use super::lab::region_at;
 use super::process::Process;
+use super::sys::drain_lru_batches;
 use super::{PAGE, REGION};
 
 pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;

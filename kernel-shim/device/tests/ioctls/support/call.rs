@@ -64,9 +64,9 @@ impl Call {
         Self::new(abi::IOC_MOVE, batch).with_items(items)
     }
 
-    pub fn runs(process: &Process, start: u64, end: u64, room: usize) -> Self {
-        let scan = abi::Scan { pidfd: raw(process), start, end, ..Default::default() };
-        Self::new(abi::IOC_RUNS, scan).with_items(&vec![abi::Run::default(); room])
+    /// Of no block.
+    pub fn anchor() -> Self {
+        Self::new(abi::IOC_ANCHOR, abi::Anchors::default())
     }
 
     /// Without targets.
@@ -120,7 +120,6 @@ impl Call {
             Self::batch(abi::IOC_ATTACH, process, &[strict(0)]),
             Self::batch(abi::IOC_DETACH, process, &[strict(0)]),
             Self::moves(process, &[pages_to(area, 0, 1, 0)]),
-            Self::runs(process, area.start(), area.end(), 1),
             Self::govern(process),
         ]
     }
@@ -130,6 +129,7 @@ impl Call {
             Self::info(),
             Self::frames(1),
             Self::reserve(0, 0),
+            Self::anchor(),
             Self::new(abi::IOC_RESIZE_POOL, abi::Resize::default()),
             Self::new(abi::IOC_SCRUB, abi::Scrub { max_blocks: 1, ..Default::default() }),
         ];

@@ -6,8 +6,9 @@ use std::io::{self, Read};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use super::area::Area;
-use super::guest::{counter, drain_lru_batches, number, swap_disk, write};
+use super::guest::{counter, number, swap_disk, write};
 use super::process::Child;
+use super::sys::drain_lru_batches;
 use super::{PAGE, REGION};
 
 /// Without swap, so that only page cache can be reclaimed.

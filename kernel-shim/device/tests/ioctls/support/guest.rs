@@ -78,11 +78,6 @@ pub fn swap_disk() -> File {
     File::open(path.expect("the guest needs swap")).unwrap()
 }
 
-/// Compaction starts by doing this on every CPU.
-pub fn drain_lru_batches() {
-    write("/proc/sys/vm/compact_memory", "1");
-}
-
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let give_up = Instant::now() + Duration::from_secs(60);

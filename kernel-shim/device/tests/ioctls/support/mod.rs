@@ -3,6 +3,7 @@
 pub mod area;
 pub mod call;
 pub mod cgroup;
+pub mod disk;
 pub mod guest;
 #[allow(dead_code, reason = "only other suites have the monitor")]
 pub mod hardware;

@@ -4,6 +4,7 @@
 
 use std::fs::File;
 use std::io::{PipeReader, PipeWriter, pipe};
+use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
@@ -69,6 +70,18 @@ pub fn pin(area: &Area, page: usize) -> (PipeReader, PipeWriter) {
     (reader, writer)
 }
 
+/// Pins the page as RDMA would, and lets it go again. The kernel first migrates it out of
+/// `ZONE_MOVABLE`. Returns whether it could.
+pub fn pin_long_term(addr: u64) -> bool {
+    let gup_test = File::open("/sys/kernel/debug/gup_test").unwrap();
+    // Two times, the range, and then the pages of each call.
+    let mut argument = [0, 0, addr, PAGE as u64, 1, 0, 0, 0, 0, 0];
+    let request = nix::request_code_readwrite!(b'g', 3, size_of_val(&argument));
+    // SAFETY: the kernel updates a ten-word `gup_test`, which outlives the call.
+    let result = unsafe { libc::ioctl(gup_test.as_raw_fd(), request, &raw mut argument) };
+    result == 0 && argument[3] == PAGE as u64
+}
+
 /// Maps `pages` of a file, or of shared anonymous memory, and returns the first page's number.
 pub fn map_shared(hint: usize, pages: usize, file: Option<(&File, usize)>) -> usize {
     let (flags, fd, offset) = file.map_or((libc::MAP_ANONYMOUS, -1, 0), |(file, page)| {
@@ -93,14 +106,49 @@ pub fn attach_segment(pages: usize) -> usize {
     attached.addr() / PAGE
 }
 
+/// Maps the ring of a new AIO context, which is a driver's mapping, and returns its address.
+pub fn map_aio_ring() -> u64 {
+    let mut context = 0u64;
+    // SAFETY: the kernel writes one word, which outlives the call.
+    Errno::result(unsafe { libc::syscall(libc::SYS_io_setup, 1, &raw mut context) }).unwrap();
+    context
+}
+
+/// For this thread.
+pub fn stay_on_cpu(cpu: usize) {
+    let mut set = nix::sched::CpuSet::new();
+    set.set(cpu).unwrap();
+    nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &set).unwrap();
+}
+
 /// For this thread's later faults; `None` lifts the binding.
 pub fn bind_to_node(node: Option<i16>) {
     let (mode, mask) = node.map_or((libc::MPOL_DEFAULT, 0u64), |node| (libc::MPOL_BIND, 1 << node));
     set_memory_policy(mode, mask);
 }
 
+/// For shared memory, this binds that part of the file.
+pub fn bind_pages(area: &Area, pages: Range<usize>, node: i16) {
+    let (start, length, mask) = (area.pointer(pages.start), pages.len() * PAGE, 1u64 << node);
+    // SAFETY: the kernel reads one word of mask, which outlives the call.
+    let result = unsafe {
+        libc::syscall(libc::SYS_mbind, start, length, libc::MPOL_BIND, &raw const mask, 64usize, 0)
+    };
+    Errno::result(result).unwrap();
+}
+
 pub fn set_memory_policy(mode: i32, mask: u64) {
     // SAFETY: the kernel reads one word of mask, which outlives the call.
     let result = unsafe { libc::syscall(libc::SYS_set_mempolicy, mode, &raw const mask, 64usize) };
+    Errno::result(result).unwrap();
+}
+
+/// `move_pages` starts by doing this on every CPU, even for no pages.
+pub fn drain_lru_batches() {
+    let (pages, nodes, mut statuses) = ([0usize; 0], [0i32; 0], [0i32; 0]);
+    let (pages, nodes, statuses) = (pages.as_ptr(), nodes.as_ptr(), statuses.as_mut_ptr());
+    // SAFETY: with a count of zero, the kernel touches none of the arrays.
+    let result =
+        unsafe { libc::syscall(libc::SYS_move_pages, 0, 0usize, pages, nodes, statuses, 0) };
     Errno::result(result).unwrap();
 }

@@ -3,16 +3,17 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
+use std::thread;
 
 use hugepaged_mmshim::abi::{SCAN_ACCESSED, SCAN_CLEAR};
 
 use super::UNLIMITED;
-use crate::memory::stay_on_cpu;
 use crate::support::REGION;
 use crate::support::area::Area;
-use crate::support::guest::{drain_lru_batches, wait_until};
+use crate::support::guest::{Setting, number, wait_until, write};
 use crate::support::physical::frames_of;
 use crate::support::process::{Child, Process};
+use crate::support::sys::{drain_lru_batches, stay_on_cpu};
 use crate::tables::Tables;
 
 fn in_a_replicated_child(body: impl Fn(&Tables, &Process)) {
@@ -72,6 +73,60 @@ fn a_page_in_use_is_accessed_again_after_a_clearing_without_a_flush() {
                 assert!(!is_idle());
             }
         }
+    });
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn damon_sees_a_hugetlb_page_in_use() {
+    let _pool = Setting::new("/proc/sys/vm/nr_hugepages", "1");
+    let file = |name: &str| format!("/sys/kernel/mm/damon/admin/kdamonds/{name}");
+    let _kdamond = Setting::new(&file("nr_kdamonds"), "1");
+    in_a_replicated_child(|_, me| {
+        // DAMON does not flush, so another process must run in between.
+        stay_on_cpu(0);
+        let _rival = Child::spawn(|_| {
+            loop {
+                thread::yield_now();
+            }
+        });
+        let mut area = Area::empty(1);
+        area.map(area.all(), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_HUGETLB, -1);
+        area.write([0]);
+        let context = |name: &str| file(&format!("0/contexts/0/{name}"));
+        write(&file("0/contexts/nr_contexts"), "1");
+        write(&context("operations"), "fvaddr");
+        // Its one scheme counts the regions that were accessed in most samples.
+        for (name, value) in [
+            ("monitoring_attrs/intervals/sample_us", 50_000),
+            ("monitoring_attrs/intervals/aggr_us", 400_000),
+            ("targets/nr_targets", 1),
+            ("targets/0/pid_target", me.pid.as_raw().cast_unsigned().into()),
+            ("targets/0/regions/nr_regions", 1),
+            ("targets/0/regions/0/start", area.start()),
+            ("targets/0/regions/0/end", area.end()),
+            ("schemes/nr_schemes", 1),
+            ("schemes/0/access_pattern/sz/max", area.end()),
+            ("schemes/0/access_pattern/nr_accesses/min", 5),
+            ("schemes/0/access_pattern/nr_accesses/max", 100),
+            ("schemes/0/access_pattern/age/max", 1000),
+        ] {
+            write(&context(name), &value.to_string());
+        }
+        write(&context("schemes/0/action"), "stat");
+        let _running = Setting::new(&file("0/state"), "on");
+        thread::scope(|scope| {
+            let watcher = scope.spawn(|| {
+                wait_until("DAMON finds it hot", || {
+                    write(&file("0/state"), "update_schemes_stats");
+                    number(&context("schemes/0/stats/nr_tried")) > 0
+                });
+            });
+            while !watcher.is_finished() {
+                area.check([0]);
+                thread::yield_now();
+            }
+        });
     });
 }
 

@@ -121,3 +121,73 @@ fn replicas_keep_to_the_cgroup_of_the_process_and_kill_nobody() {
     write(&cgroup.file("memory.max"), "max");
     child.finish();
 }
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn a_full_cgroup_is_not_asked_for_a_table_at_every_fault() {
+    const REGIONS: usize = 400;
+    let (lab, cgroup, mut area) = (Tables::enter(), Cgroup::create(), Area::empty(REGIONS));
+    let pages = area.all().step_by(REGION);
+    let mut child = Child::paused(|parent| {
+        cgroup.join();
+        area.write(pages.clone());
+        parent.pause();
+        area.check(pages.clone());
+        parent.pause();
+    });
+    write(&cgroup.file("memory.max"), &(cgroup.usage() + 96 * PAGE).to_string());
+    lab.replicate(&child);
+    child.step();
+    let borrowed: u64 = lab.replicas(&child).iter().map(|it| it.borrowed).sum();
+    let refusals = counter(&cgroup.file("memory.events"), "max");
+    write(&cgroup.file("memory.max"), "max");
+    assert!(borrowed > 0 && (1..REGIONS / 8).contains(&refusals), "{borrowed}, {refusals}");
+    child.finish();
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn a_refused_start_fills_nothing() {
+    let (lab, cgroup, mut area) = (Tables::enter(), Cgroup::create(), Area::empty(100));
+    let child = Child::paused(|parent| {
+        cgroup.join();
+        area.write(area.all().step_by(REGION));
+        parent.pause();
+    });
+    write(&cgroup.file("cpuset.mems"), &lab.far.to_string());
+    let on_node_0 = Call::replicate(&child).with(offset_of!(abi::Replicate, max_tables), UNLIMITED);
+    let mut allowed = on_node_0.with(FLAGS, REPLICATE_START);
+    allowed.items[..4].copy_from_slice(&i32::from(lab.far).to_ne_bytes());
+    allowed.succeeds(&lab.raw);
+    let before = lab.replicas(&child);
+
+    let refused = on_node_0.with(FLAGS, REPLICATE_START | REPLICATE_FILL).succeeds(&lab.raw);
+    assert_eq!(Status::WrongNode, refused.get::<abi::Replicate>(0).status.into());
+    assert_eq!(lab.replicas(&child), before);
+    child.finish();
+}
+
+#[test]
+#[ignore = "needs the patched kernel: ./dev test --kernel"]
+fn replicas_come_and_go_while_the_process_frees_its_tables() {
+    let lab = Tables::enter();
+    let without_the_child = lab.settled_counts();
+    let child = Child::spawn(|_| {
+        for round in 0..150 {
+            crate::support::sys::stay_on_cpu(round % 2);
+            let mut area = Area::empty(16);
+            area.write(area.all().step_by(REGION));
+            area.check(area.all().step_by(REGION));
+        }
+    });
+    let mut rounds = 0;
+    while lab.device.start_replicas(child.pidfd(), &lab.all_nodes(), &[0, 1], UNLIMITED).is_ok() {
+        // These fail once the child has ended.
+        let _ = lab.device.start_replicas(child.pidfd(), &lab.all_nodes(), &[1, 0], UNLIMITED);
+        let _ = lab.device.stop_replicas(child.pidfd());
+        rounds += 1;
+    }
+    child.join();
+    assert!(rounds > 1);
+    lab.await_counts(&without_the_child);
+}

@@ -7,12 +7,12 @@ use hugepaged_mmshim::abi::{
 
 use super::UNLIMITED;
 use crate::gigabyte::{ALL, Gigabyte, REGIONS, region};
-use crate::memory::stay_on_cpu;
 use crate::support::area::Area;
 use crate::support::guest::{counter, wait_until};
 use crate::support::hardware::{Mapping, node_of};
 use crate::support::physical::{KPF_PGTABLE, block_around, frame_flags};
 use crate::support::process::{Child, Process};
+use crate::support::sys::stay_on_cpu;
 use crate::support::{REGION, sys};
 use crate::tables::{Tables, index};
 

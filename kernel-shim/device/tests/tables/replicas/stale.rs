@@ -7,12 +7,13 @@ use hugepaged_mmshim::abi::{MOVE_EXCHANGE_OWN, Status};
 use nix::unistd::gettid;
 
 use super::watch::{View, Watch, futex, probe, survive_probes};
-use crate::memory::{move_pages, stay_on_cpu};
+use crate::memory::move_pages;
 use crate::support::area::{ANONYMOUS, Area, READ_WRITE};
 use crate::support::guest::{read, vmstat, wait_until};
 use crate::support::moves::pages_to;
 use crate::support::physical::try_frame;
 use crate::support::process::{Child, Process};
+use crate::support::sys::stay_on_cpu;
 use crate::support::{PAGE, REGION};
 use crate::tables::Tables;
 

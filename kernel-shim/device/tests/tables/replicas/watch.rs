@@ -12,10 +12,10 @@ use std::{ptr, thread};
 use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
-use crate::memory::stay_on_cpu;
 use crate::support::area::Area;
 use crate::support::physical::try_frame;
 use crate::support::process::{Child, Process};
+use crate::support::sys::stay_on_cpu;
 use crate::tables::Tables;
 
 /// In r10 during a probe, whose r11 then says where to go on after a fault.

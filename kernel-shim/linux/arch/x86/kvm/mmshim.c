@@ -4,10 +4,15 @@
  * hypercall by which a guest trades the backing of its blocks.
  */
 #include <linux/kvm_host.h>
+#include <linux/mmshim/core.h>
+#include <linux/workqueue.h>
 
 #include "mmu.h"
 #include "mmu/mmu_internal.h"
 #include "mmu/tdp_mmu.h"
+
+/* Between two tries to take back the placement of a VM whose memory slots are changing. */
+#define RETRY_DELAY	(HZ / 10)
 
 static unsigned int place_for(struct kvm_vcpu *vcpu, int cpu)
 {
@@ -62,6 +67,40 @@ static int set_place(struct kvm *kvm, unsigned int place)
 	return 0;
 }
 
+/* Undoes what a manager that has gone had set. Returns false if that must be tried again. */
+static bool release_vm(struct kvm *kvm)
+{
+	struct kvm_mmshim *shim = &kvm->arch.shim;
+
+	lockdep_assert_held(&kvm_lock);
+	atomic_set(&shim->credit, 0);
+	if (shim->place && set_place(kvm, 0))
+		return false;
+	WRITE_ONCE(shim->manager, 0);
+	return true;
+}
+
+static void release_orphans(struct work_struct *work)
+{
+	struct kvm *kvm;
+
+	guard(mutex)(&kvm_lock);
+	list_for_each_entry(kvm, &vm_list, vm_list) {
+		u32 manager = kvm->arch.shim.manager;
+
+		if (manager && !mmshim_client_is_open(manager) && !release_vm(kvm))
+			queue_delayed_work(system_unbound_wq, to_delayed_work(work), RETRY_DELAY);
+	}
+}
+
+/* A worker, so that a manager's exit waits for no VM. */
+static DECLARE_DELAYED_WORK(release_work, release_orphans);
+
+static void client_closed(void)
+{
+	mod_delayed_work(system_unbound_wq, &release_work, 0);
+}
+
 static void count_shares(struct kvm *kvm, struct mmshim_share *shares)
 {
 	struct kvm_mmu_page *root;
@@ -88,10 +127,15 @@ static void count_shares(struct kvm *kvm, struct mmshim_share *shares)
 	}
 }
 
-static int guest_ioctl(struct kvm *kvm, struct mmshim_guest *arg, struct mmshim_share *shares)
+static int guest_ioctl(struct kvm *kvm, u32 client, struct mmshim_guest *arg,
+		       struct mmshim_share *shares)
 {
 	struct kvm_mmshim *shim = &kvm->arch.shim;
 	int err;
+
+	if (arg->flags && shim->manager != client &&
+	    (mmshim_client_is_open(shim->manager) || !release_vm(kvm)))
+		return -EBUSY;
 
 	if (arg->flags & MMSHIM_GUEST_PLACE) {
 		if (!tdp_mmu_enabled)
@@ -101,6 +145,8 @@ static int guest_ioctl(struct kvm *kvm, struct mmshim_guest *arg, struct mmshim_
 		if (err)
 			return err;
 	}
+	if (arg->flags)
+		WRITE_ONCE(shim->manager, client);
 	if (arg->flags & MMSHIM_GUEST_GRANT)
 		atomic_set(&shim->credit, arg->credit);
 
@@ -117,16 +163,29 @@ static int guest_ioctl(struct kvm *kvm, struct mmshim_guest *arg, struct mmshim_
 }
 
 /* kvm_lock keeps the VM, and with it the vendor's module, from going away. */
-int kvm_mmshim_visit(struct mm_struct *mm, struct mmshim_guest *arg,
-		     struct mmshim_share *shares)
+static int visit(struct mm_struct *mm, u32 client, struct mmshim_guest *arg,
+		 struct mmshim_share *shares)
 {
 	struct kvm *kvm;
 
 	guard(mutex)(&kvm_lock);
 	list_for_each_entry(kvm, &vm_list, vm_list)
 		if (kvm->mm == mm)
-			return guest_ioctl(kvm, arg, shares);
+			return guest_ioctl(kvm, client, arg, shares);
 	return -ENODEV;
+}
+
+void kvm_mmshim_init(void)
+{
+	static const struct mmshim_kvm_ops ops = { .visit = visit, .client_closed = client_closed };
+
+	mmshim_set_kvm(&ops);
+}
+
+void kvm_mmshim_exit(void)
+{
+	mmshim_set_kvm(NULL);
+	cancel_delayed_work_sync(&release_work);
 }
 
 /* The slot that holds the whole block at @gfn, or NULL. */
@@ -172,6 +231,9 @@ long kvm_mmshim_trade(struct kvm_vcpu *vcpu, u64 list, unsigned long nr)
 	struct mmshim_pair pairs[MMSHIM_MAX_TRADES];
 	unsigned long i, swapped = 0;
 	atomic64_t *counter;
+
+	if (!mmshim_client_is_open(READ_ONCE(shim->manager)))
+		return -KVM_ENOSYS;
 
 	/* A nested guest's frames are not this VM's. */
 	if (!nr || nr > MMSHIM_MAX_TRADES || is_guest_mode(vcpu) ||

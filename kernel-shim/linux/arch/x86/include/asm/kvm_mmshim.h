@@ -5,7 +5,7 @@
 #ifndef _ASM_X86_KVM_MMSHIM_H
 #define _ASM_X86_KVM_MMSHIM_H
 
-#ifdef CONFIG_MMSHIM
+#ifdef CONFIG_MMSHIM_GUESTS
 
 #include <linux/mm.h>
 #include <uapi/linux/mmshim.h>
@@ -20,6 +20,7 @@ struct kvm_vcpu;
 #define KVM_MMSHIM_REPLICATED	(MMSHIM_GUEST_NODES + 1)
 
 struct kvm_mmshim {
+	u32 manager;			/* the client that set @place or @credit, or 0 */
 	u8 place;			/* or KVM_MMSHIM_REPLICATED */
 	atomic_t tables[MMSHIM_GUEST_NODES];
 	atomic_t credit;
@@ -41,14 +42,20 @@ static inline void kvm_mmshim_count_table(struct kvm_mmshim *shim, void *table, 
 		atomic_add(nr, &shim->tables[nid]);
 }
 
-/* mm/mmshim/. @shares has MMSHIM_GUEST_NODES items, all zero. */
-typedef int mmshim_guest_fn(struct mm_struct *mm, struct mmshim_guest *arg,
-			    struct mmshim_share *shares);
-void mmshim_set_kvm(mmshim_guest_fn *visit);
+struct mmshim_kvm_ops {
+	/* @shares has MMSHIM_GUEST_NODES items, all zero. */
+	int (*visit)(struct mm_struct *mm, u32 client, struct mmshim_guest *arg,
+		     struct mmshim_share *shares);
+	void (*client_closed)(void);
+};
+
+/* mm/mmshim/guests/ */
+void mmshim_set_kvm(const struct mmshim_kvm_ops *ops);
 bool mmshim_swap_backing(struct mm_struct *mm, unsigned long from, unsigned long to);
 
 /* arch/x86/kvm/mmshim.c */
-mmshim_guest_fn kvm_mmshim_visit;
+void kvm_mmshim_init(void);
+void kvm_mmshim_exit(void);
 void kvm_mmshim_vcpu_load(struct kvm_vcpu *vcpu, int cpu);
 void kvm_mmshim_change_place(struct kvm_vcpu *vcpu);
 long kvm_mmshim_trade(struct kvm_vcpu *vcpu, u64 list, unsigned long nr);
@@ -57,6 +64,6 @@ long kvm_mmshim_trade(struct kvm_vcpu *vcpu, u64 list, unsigned long nr);
 
 #define kvm_mmshim_vcpu_load(vcpu, cpu)	do { } while (0)
 
-#endif /* CONFIG_MMSHIM */
+#endif /* CONFIG_MMSHIM_GUESTS */
 
 #endif /* _ASM_X86_KVM_MMSHIM_H */
