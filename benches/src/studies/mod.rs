@@ -4,6 +4,7 @@ mod cost;
 mod crowd;
 mod forecast;
 mod mappers;
+mod mechanisms;
 mod objects;
 mod pair;
 mod precision;
@@ -28,7 +29,7 @@ pub struct Study {
     pub run: fn(rounds: u16) -> Result<()>,
 }
 
-pub const STUDIES: [Study; 16] = [
+pub const STUDIES: [Study; 17] = [
     Study {
         name: "promotion",
         description: "seconds until 90% of a hot heap is huge",
@@ -124,6 +125,12 @@ pub const STUDIES: [Study; 16] = [
         description: "the daemon at rest, with 500 mappers of one segment",
         estimated_seconds_per_round: 300,
         run: mappers::run,
+    },
+    Study {
+        name: "mechanisms",
+        description: "random reads under each mechanism of the patched kernel",
+        estimated_seconds_per_round: 200,
+        run: mechanisms::run,
     },
 ];
 
