@@ -110,7 +110,7 @@ static void link_copy(struct mm_struct *mm, struct move *move)
 
 /*
  * The process stalls for this long. Each of @moves has its new table. Returns
- * false if it has waited for the locks in vain.
+ * false if the stall was in vain.
  */
 static bool replace_tables(const struct mmshim_target *target, struct move *moves,
 			   unsigned int nr)
@@ -124,9 +124,9 @@ static bool replace_tables(const struct mmshim_target *target, struct move *move
 
 	if (IS_ERR(locks)) {
 		for (move = moves; move < moves + nr; move++)
-			move->item->status = locks == ERR_PTR(-EBUSY) ? MMSHIM_BUSY :
-									MMSHIM_NO_MEMORY;
-		return locks != ERR_PTR(-EBUSY);
+			move->item->status = locks == ERR_PTR(-ENOMEM) ? MMSHIM_NO_MEMORY :
+									 MMSHIM_BUSY;
+		return locks != ERR_PTR(-ETIMEDOUT);
 	}
 
 	for (move = moves; move < moves + nr; move++) {
@@ -158,7 +158,7 @@ static bool replace_tables(const struct mmshim_target *target, struct move *move
 
 /*
  * The items are of one level, at rising addresses. An error leaves them all undone.
- * Sets @timed_out if it has waited for the locks in vain.
+ * Sets @timed_out if it has stalled the process in vain.
  */
 int mmshim_move_live_tables(const struct mmshim_target *target, struct mmshim_migration *items,
 			    unsigned int nr_items, bool *timed_out)

@@ -104,7 +104,10 @@ static bool poll_range(struct mmshim_range_locks *locks, struct mm_struct *mm,
 	return poll_rmaps(locks, nr, deadline);
 }
 
-/* Takes mmap_lock too. Fails with -EBUSY or -ENOMEM, and then holds nothing. */
+/*
+ * Takes mmap_lock too. Fails with -EBUSY if that was not to be had, with -ETIMEDOUT
+ * if it has held it in vain, or with -ENOMEM, and then holds nothing.
+ */
 struct mmshim_range_locks *mmshim_trylock_range(struct mm_struct *mm, unsigned long start,
 						unsigned long end)
 {
@@ -128,7 +131,7 @@ struct mmshim_range_locks *mmshim_trylock_range(struct mm_struct *mm, unsigned l
 	if (mm->map_count <= max_vmas && poll_range(locks, mm, start, end, deadline))
 		return locks;
 	mmshim_unlock_range(mm, locks);
-	return ERR_PTR(-EBUSY);
+	return ERR_PTR(-ETIMEDOUT);
 }
 
 void mmshim_unlock_range(struct mm_struct *mm, struct mmshim_range_locks *locks)

@@ -49,7 +49,7 @@ static int run_round(struct mmshim_job *job, void *data, u32 nr_left)
 		items[i].moved = 0;
 		items[i].status = MMSHIM_BUSY;
 	}
-	/* A wait in vain stalls the process too, so a call has only one. */
+	/* A call stalls the process in vain only once. */
 	if (job->timed_out)
 		return nr;
 
