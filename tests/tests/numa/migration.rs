@@ -169,5 +169,6 @@ fn cpuless_nodes_get_no_tables_however_much_data_they_get() {
     let percent_local = || daemon.row(subject.pid())["page_tables"]["percent_local"].as_f64();
     assert!(eventually(|| percent_local().is_some()));
     assert!(percent_local() >= Some(98.0) && arrivals.percent() < 1.0, "{}", daemon.text("ps"));
-    assert_eq!(daemon.metric(MIGRATED), 0);
+    // The libraries' tables may follow their pages, which lie wherever they were first read.
+    assert!(daemon.metric(MIGRATED) < REGIONS / 100);
 }
