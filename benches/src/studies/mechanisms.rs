@@ -92,8 +92,9 @@ struct Outcome {
 }
 
 pub fn run(rounds: u16) -> Result<()> {
-    // A mapping of two gigabytes holds an aligned one.
-    let load = Load { bytes: (host::affordable_size(24 * GIB)? / 3).max(2 * GIB), seconds: 18 };
+    // All three copies must fit one of two nodes. A mapping of two gigabytes holds an aligned one.
+    let gigabytes = (host::affordable_size(24 * GIB)? / GIB / 4).max(2);
+    let load = Load { bytes: gigabytes * GIB, seconds: 18 };
     let mut table =
         new_table(["mechanism", "speed", "control", "% in walks, before", "after", "paper"]);
     for mechanism in &MECHANISMS {
