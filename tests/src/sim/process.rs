@@ -224,6 +224,12 @@ impl SimProcess {
             SimRegion { remnant: false, .. } if is_partial => Err(Refusal::NotHuge),
             SimRegion { shared: true, .. } => Err(Refusal::Shared),
             SimRegion { pinned: true, .. } => Err(Refusal::Pinned),
+            SimRegion { loses_split_race: true, .. } => {
+                self.change(index(region), now, |region| {
+                    (region.huge, region.remnant, region.loses_split_race) = (false, true, false)
+                });
+                Ok(0)
+            }
             SimRegion { data, resident, .. } => {
                 let kept = if frees { data } else { resident };
                 self.change(index(region), now, |region| {

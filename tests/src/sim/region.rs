@@ -22,6 +22,8 @@ pub struct SimRegion {
     pub lazy_free: u16,
     pub shared: bool,
     pub pinned: bool,
+    /// A reference arrives during its next split, which leaves the huge page mapped by PTEs.
+    pub loses_split_race: bool,
     pub locked: bool,
     /// Some mapper of an object maps its huge page by PTEs.
     pub is_pte_mapped: bool,
@@ -54,6 +56,7 @@ impl SimRegion {
             lazy_free: 0,
             shared: false,
             pinned: false,
+            loses_split_race: false,
             locked: false,
             is_pte_mapped: false,
             block: None,

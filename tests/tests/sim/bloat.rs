@@ -2,7 +2,7 @@
 
 use hugepaged_policy::{Action, AddedRss, Event, Host, Mode, ProcessSettings, Settings, State};
 use hugepaged_tests::sim::{Sim, SimRegion};
-use hugepaged_types::{Bytes, Share};
+use hugepaged_types::{Bytes, ProcessId, Share};
 
 #[test]
 fn recovery_starts_above_the_high_watermark_and_stops_below_the_low_one() {
@@ -19,6 +19,34 @@ fn recovery_starts_above_the_high_watermark_and_stops_below_the_low_one() {
         sim.resident(id)
     );
     assert_eq!(sim.engine.report().recovering().count(), 0);
+}
+
+/// Hot huge pages that are mostly zero, under pressure that never ends.
+fn under_lasting_pressure(change_first: fn(&mut SimRegion)) -> (Sim, ProcessId) {
+    let mut sim = Sim::new(Settings::default());
+    sim.kernel.host_memory = Bytes::mib(1);
+    let id = sim.spawn([SimRegion::bloated(32); 2]);
+    sim.change(id, 0..2, |region| region.hot_pages = 32);
+    sim.change(id, 0..1, change_first);
+    (sim, id)
+}
+
+#[test]
+fn a_page_that_was_pinned_for_a_moment_does_not_wait_for_the_next_full_pass() {
+    let (mut sim, id) = under_lasting_pressure(|region| region.pinned = true);
+    sim.run(3.0);
+    assert_eq!(sim.huge(id), 1);
+    sim.change(id, 0..1, |region| region.pinned = false);
+    sim.run(15.0);
+    assert_eq!(sim.resident(id), Bytes::pages(64u64));
+}
+
+#[test]
+fn a_split_that_only_unmapped_the_huge_page_is_finished() {
+    let (mut sim, id) = under_lasting_pressure(|region| region.loses_split_race = true);
+    sim.run(15.0);
+    assert_eq!(sim.resident(id), Bytes::pages(64u64));
+    assert_eq!(sim.bytes_in(id, State::Recovered), Bytes::pages(64u64));
 }
 
 #[test]

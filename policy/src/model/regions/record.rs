@@ -319,11 +319,14 @@ impl RegionRecord {
         }
         let freed = match outcome {
             Ok(freed) => freed,
-            Err(Refusal::Cancelled) => {
+            // Most references are gone in a moment, so the search comes back after the wait.
+            Err(refusal) => {
                 self.is_searched = false;
+                if refusal != Refusal::Cancelled {
+                    self.back_off(now, State::Refused);
+                }
                 return;
             }
-            Err(_) => return self.back_off(now, State::Refused),
         };
         // Only a promotion whose zeroes had to be taken back was a mistake.
         if !matches!(cause, Cause::Bloat | Cause::AddedRss) {
@@ -337,10 +340,12 @@ impl RegionRecord {
         self.set_pages(false, PAGES_PER_REGION - freed, now);
         (self.coverage, self.hotness) = (coverage, hotness);
         self.changed_at = now.into();
-        if freed > 0 && cause != Cause::Trial {
+        // A reference that arrives during the split leaves the huge page whole, and mapped by PTEs.
+        let may_be_whole = freed == 0 && matches!(cause, Cause::Bloat | Cause::AddedRss);
+        if may_be_whole || (freed > 0 && cause != Cause::Trial) {
             self.backing = Backing::Recovered;
         }
-        self.is_searched = true;
+        self.is_searched = !may_be_whole;
         match cause {
             Cause::Bloat | Cause::AddedRss | Cause::Growth | Cause::Trial => {}
             Cause::Operator => self.delay(now + DEMOTED_DELAY, State::Demoted),
