@@ -10,6 +10,7 @@
  */
 #include <linux/cpuset.h>
 #include <linux/jump_label.h>
+#include <linux/memory_hotplug.h>
 #include <linux/mempolicy.h>
 #include <linux/mmshim/table_pool.h>
 #include <linux/page-isolation.h>
@@ -163,6 +164,8 @@ static bool add_block(unsigned int subpool, int nid)
 	bool added = false;
 	unsigned int i;
 
+	/* Offlining would isolate a block that is still being zeroed, and never vacate it. */
+	get_online_mems();
 	/* Zeroing makes the hypervisor back all of it. */
 	if (block)
 		first = __alloc_pages_node(nid, GFP_BLOCK | __GFP_ZERO, HPAGE_PMD_ORDER);
@@ -178,6 +181,7 @@ static bool add_block(unsigned int subpool, int nid)
 		for (i = 0; i < BLOCK_FRAMES; i++)
 			__free_page(first + i);
 	}
+	put_online_mems();
 	if (!added)
 		kfree(block);
 	return added;
