@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::Method;
+use crate::{INTERFACE, Method, SERVICE_INTERFACE};
 
 /// The methods of `org.varlink.service`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -25,6 +25,7 @@ pub enum AnyMethod {
 /// Named as the errors of `org.varlink.service`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum BadCall {
+    InterfaceNotFound(String),
     MethodNotFound(String),
     /// One that is unknown, missing or of the wrong type. A nested one is named as `subject.pid`.
     InvalidParameter(String),
@@ -45,10 +46,10 @@ impl RawCall {
         if let Some(name) = self.unknown.keys().next() {
             return Err(BadCall::InvalidParameter(name.clone()));
         }
-        if self.method.starts_with("org.varlink.service.") {
-            self.parse_as().map(AnyMethod::Service)
-        } else {
-            self.parse_as().map(AnyMethod::Control)
+        match self.method.rsplit_once('.').map_or("", |(interface, _)| interface) {
+            SERVICE_INTERFACE => self.parse_as().map(AnyMethod::Service),
+            INTERFACE => self.parse_as().map(AnyMethod::Control),
+            other => Err(BadCall::InterfaceNotFound(other.into())),
         }
     }
 

@@ -18,6 +18,12 @@ pub use text::{Text, spell_invalid_bytes};
 
 pub const INTERFACE: &str = "org.hugepaged.Control";
 pub const INTERFACE_DESCRIPTION: &str = include_str!("../org.hugepaged.Control.varlink");
+/// Each interface of the socket, with its description.
+pub const INTERFACES: [(&str, &str); 2] = [
+    (SERVICE_INTERFACE, include_str!("../org.varlink.service.varlink")),
+    (INTERFACE, INTERFACE_DESCRIPTION),
+];
+const SERVICE_INTERFACE: &str = "org.varlink.service";
 
 pub const RUNTIME_DIR: &str = "/run/hugepaged";
 pub const SERVICE_SOCKET: &str = "/run/hugepaged/control.sock";
@@ -75,6 +81,11 @@ pub enum Method {
 }
 
 impl Method {
+    /// Whether it lasts while the client reads its replies, and so needs `more`.
+    pub fn is_stream(&self) -> bool {
+        matches!(self, Self::StartTrial { .. } | Self::Record { .. })
+    }
+
     pub fn is_read_only(&self) -> bool {
         matches!(
             self,

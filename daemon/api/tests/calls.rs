@@ -77,6 +77,10 @@ fn the_rest_of_a_call_is_as_strict() {
         call("Dance", json!({ "a": 1 })),
         Err(BadCall::MethodNotFound(format!("{INTERFACE}.Dance")))
     );
+    for (method, interface) in [("org.example.Dance", "org.example"), ("GetStatus", "")] {
+        let not_found = Err(BadCall::InterfaceNotFound(interface.into()));
+        assert_eq!(parse(json!({ "method": method })), not_found);
+    }
     for method in ["GetInfo", "GetInterfaceDescription"] {
         let method = format!("org.varlink.service.{method}");
         assert_eq!(parse(json!({ "method": method, "parameters": { "a": 1 } })), invalid("a"));

@@ -78,7 +78,6 @@ pub(super) enum Response {
 #[derive(Clone)]
 pub struct Responder {
     pub(super) responses: mpsc::UnboundedSender<Response>,
-    pub(super) wants_progress: bool,
 }
 
 fn to_json(reply: impl Serialize) -> Result<Value, Error> {
@@ -89,10 +88,6 @@ impl Responder {
     pub fn respond(self, result: Result<impl Serialize, Error>) {
         // The client may have left.
         let _ = self.responses.send(Response::Last(result.and_then(to_json)));
-    }
-
-    pub fn wants_progress(&self) -> bool {
-        self.wants_progress
     }
 
     pub fn reply(self, reply: impl Serialize) {

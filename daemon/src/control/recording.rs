@@ -33,9 +33,7 @@ pub fn start_recording(
     max_bytes: u64,
     responder: Responder,
 ) {
-    if !responder.wants_progress {
-        return responder.fail("a recording comes in pieces, so the call needs \"more\"");
-    } else if recorders.has_client() {
+    if recorders.has_client() {
         return responder.fail("another client is recording");
     }
     let writer = match Worker::start() {

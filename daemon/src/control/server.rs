@@ -3,9 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hugepaged_api::{
-    AnyMethod, BadCall, Error, INTERFACE, INTERFACE_DESCRIPTION, Method, RawCall, ServiceMethod,
-};
+use hugepaged_api::{AnyMethod, BadCall, Error, INTERFACES, Method, RawCall, ServiceMethod};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::net::UnixStream;
@@ -80,9 +78,21 @@ impl Client {
             Err(_) => return None,
         };
         self.oneway = call.oneway();
+        // A stream that nobody is sent would never find that its client has left.
+        let more = call.more() && !call.oneway();
         let refusal = match call.method().parse() {
-            Ok(AnyMethod::Control(method)) => return self.forward(method, call.more()).await,
+            // No method hands the connection over to another protocol.
+            Ok(_) if call.upgrade() => {
+                VarlinkError::InvalidParameter { parameter: "upgrade".into() }
+            }
+            Ok(AnyMethod::Control(method)) if method.is_stream() && !more => {
+                VarlinkError::ExpectedMore
+            }
+            Ok(AnyMethod::Control(method)) => return self.forward(method, more).await,
             Ok(AnyMethod::Service(method)) => return self.describe(method).await,
+            Err(BadCall::InterfaceNotFound(name)) => {
+                VarlinkError::InterfaceNotFound { interface: name.into() }
+            }
             Err(BadCall::MethodNotFound(name)) => {
                 VarlinkError::MethodNotFound { method: name.into() }
             }
@@ -101,26 +111,28 @@ impl Client {
                     "product": "hugepaged",
                     "version": env!("CARGO_PKG_VERSION"),
                     "url": "",
-                    "interfaces": [INTERFACE],
+                    "interfaces": INTERFACES.map(|(name, _)| name),
                 });
                 self.reply(info).await
             }
-            ServiceMethod::GetInterfaceDescription { interface } if interface == INTERFACE => {
-                self.reply(json!({ "description": INTERFACE_DESCRIPTION })).await
-            }
             ServiceMethod::GetInterfaceDescription { interface } => {
-                self.send(VarlinkError::InterfaceNotFound { interface: interface.into() }).await
+                match INTERFACES.iter().find(|&&(name, _)| name == interface) {
+                    Some((_, description)) => {
+                        self.reply(json!({ "description": description })).await
+                    }
+                    None => {
+                        self.send(VarlinkError::InterfaceNotFound { interface: interface.into() })
+                            .await
+                    }
+                }
             }
         }
     }
 
     async fn forward(&mut self, method: Method, wants_progress: bool) -> Option<()> {
         let (responder, mut responses) = mpsc::unbounded_channel();
-        let call = Call {
-            caller: self.caller,
-            method,
-            responder: Responder { responses: responder, wants_progress },
-        };
+        let call =
+            Call { caller: self.caller, method, responder: Responder { responses: responder } };
         if !self.mailbox.send(call) {
             return None;
         }

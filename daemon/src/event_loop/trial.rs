@@ -9,9 +9,7 @@ use crate::control::{Caller, Responder, Trial};
 
 impl Daemon {
     pub(super) fn start_trial(&mut self, caller: Caller, subject: &Subject, listener: Responder) {
-        let needs_more = "a trial lasts while its client listens, so the call needs \"more\"";
-        let obstacle = self.jobs.blocked_reason(&self.cx);
-        let admitted = match obstacle.or((!listener.wants_progress()).then_some(needs_more)) {
+        let admitted = match self.jobs.blocked_reason(&self.cx) {
             Some(message) => Err(Error::Failed { message: message.into() }),
             None => Trial::admit(&self.cx, caller, subject),
         };
