@@ -19,7 +19,7 @@ pub enum Qos {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Container<'a> {
     pub id: Option<&'a str>,
-    /// The UID and QoS class of the container's pod.
+    /// The UID and QoS class of the container's Kubernetes pod.
     pub pod: Option<(String, Qos)>,
 }
 
@@ -34,8 +34,13 @@ impl<'a> Container<'a> {
             ["kubepods", "burstable", pod, rest @ ..] => (Qos::Burstable, pod, rest),
             ["kubepods", "besteffort", pod, rest @ ..] => (Qos::BestEffort, pod, rest),
             ["kubepods", pod, rest @ ..] => (Qos::Guaranteed, pod, rest),
-            ["docker" | "system" | "machine", name, ..] => {
-                return Self { id: id_in(name), pod: None };
+            // A pod of Podman's is one level more, which its cgroupfs driver names by a bare ID.
+            ["machine", pod, name, ..] if pod.starts_with("libpod_pod_") => {
+                return Self::alone(name);
+            }
+            ["libpod_parent", pod, name, ..] if is_id(pod) => return Self::alone(name),
+            ["docker" | "system" | "machine" | "libpod_parent", name, ..] => {
+                return Self::alone(name);
             }
             _ => return Self::default(),
         };
@@ -45,13 +50,21 @@ impl<'a> Container<'a> {
             pod: Some((uid.replace('_', "-"), qos)),
         }
     }
+
+    fn alone(name: &'a str) -> Self {
+        Self { id: id_in(name), pod: None }
+    }
+}
+
+fn is_id(text: &str) -> bool {
+    text.len() == ID_DIGITS && text.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
 fn id_in(name: &str) -> Option<&str> {
     let name = name.strip_suffix(".scope").unwrap_or(name);
     let runtimes = ["cri-containerd-", "crio-", "docker-", "libpod-"];
     Some(runtimes.iter().find_map(|runtime| name.strip_prefix(runtime)).unwrap_or(name))
-        .filter(|id| id.len() == ID_DIGITS && id.bytes().all(|digit| digit.is_ascii_hexdigit()))
+        .filter(|id| is_id(id))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

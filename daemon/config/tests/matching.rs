@@ -135,6 +135,12 @@ fn only_a_runtimes_own_cgroups_hold_containers() {
         ("/system.slice/docker-ID.scope", true),
         ("/machine.slice/libpod-ID.scope/container", true),
         ("/machine.slice/libpod-conmon-ID.scope", false),
+        ("/machine.slice/machine-libpod_pod_ID.slice/libpod-ID.scope/container", true),
+        ("/machine.slice/machine-libpod_pod_ID.slice/libpod-conmon-ID.scope", false),
+        ("/libpod_parent/libpod-ID", true),
+        ("/libpod_parent/ID/libpod-ID", true),
+        ("/libpod_parent/ID/conmon", false),
+        ("/machine.slice/machine-qemu.scope/libpod-ID.scope", false),
         ("/user.slice/user-7.slice/user@7.service/kubepods/podUID/ID", false),
         ("/system.slice/app.service/docker-ID.scope", false),
     ] {
