@@ -15,6 +15,10 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
 
+    /// Reload the config whenever its files change
+    #[arg(long)]
+    pub watch: bool,
+
     /// Listen for hugepagectl on this socket [default: under /run/hugepaged]
     #[arg(long, value_name = "PATH")]
     pub socket: Option<PathBuf>,

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use hugepaged_api::{RUNTIME_DIR, SERVICE_SOCKET, Text, scoped_socket};
-use hugepaged_config::{Config, SERVICE_CONFIG, Source};
+use hugepaged_config::{Config, SERVICE_CONFIG, Source, Watch};
 use hugepaged_kernel::Backend;
 use hugepaged_kernel::claims::Claims;
 use hugepaged_kernel::host::{self, MemoryHierarchy};
@@ -23,7 +23,7 @@ use nix::unistd::Uid;
 use tracing::Level;
 
 use crate::args::Args;
-use crate::control::PauseFile;
+use crate::control::{ConfigFiles, PauseFile};
 use crate::discovery::ProcessTree;
 use crate::event_loop::{Daemon, Parts, Sources};
 use crate::launch::launcher::{self, Launcher};
@@ -50,12 +50,13 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     host::require_supported(Path::new("/"), std::env::consts::ARCH)?;
     // The config may be an inherited descriptor, which a command's daemon does not keep.
     let source = config_source(args);
+    let files = source.clone().map(|source| ConfigFiles::new(Watch::start(source), args.watch));
     let config = source.as_ref().map_or_else(|| Ok(Config::default()), Source::load)?;
     if args.command.is_empty() {
-        return serve(args, config, source, None);
+        return serve(args, config, files, None);
     }
     let launcher = launcher::fork_daemon(args, COMMAND_THREADS)?;
-    if let Err(error) = serve(args, config, source, Some(&launcher)) {
+    if let Err(error) = serve(args, config, files, Some(&launcher)) {
         launcher.refuse(&error);
     }
     Ok(())
@@ -64,7 +65,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 fn serve(
     args: &Args,
     config: Config,
-    source: Option<Source>,
+    config_files: Option<ConfigFiles>,
     launcher: Option<&Launcher>,
 ) -> anyhow::Result<()> {
     signals::block()?;
@@ -155,7 +156,7 @@ fn serve(
     let daemon = Daemon::start(Parts {
         backend: Arc::new(backend),
         config,
-        source,
+        config_files,
         config_reader,
         matcher,
         dry_run: args.dry_run,

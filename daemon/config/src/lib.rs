@@ -15,6 +15,7 @@ mod pattern;
 mod rules;
 mod shadowing;
 mod values;
+mod watch;
 
 pub use check::{Checked, check};
 pub use config::{Config, FORMAT_VERSION};
@@ -25,3 +26,4 @@ pub use files::{SERVICE_CONFIG, Source};
 pub use rules::{ProcessInfo, Rule, RuleMatch, Scope, is_unit_or_pod};
 pub use shadowing::Shadowed;
 pub use values::bytes as parse_size;
+pub use watch::Watch;

@@ -24,7 +24,7 @@ pub use pause::{PauseChange, saved_pause};
 pub use pause_file::PauseFile;
 pub use processes::{explain, list_processes};
 pub use recording::{start_recording, stop_recording};
-pub use reload::{ReadResult, Reloads};
+pub use reload::{ConfigFiles, ReadResult, Reloads};
 pub use server::serve;
 pub use status::{physical_memory, status};
 pub use trial::Trial;

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hugepaged_config::{Config, Source};
+use hugepaged_config::Config;
 use hugepaged_kernel::Backend;
 use hugepaged_kernel::claims::Claims;
 use hugepaged_kernel::host::ThpMode;
@@ -23,7 +23,7 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
 use crate::context::Context;
-use crate::control::{self, Call, Jobs, PauseFile, Reloads, Trial};
+use crate::control::{self, Call, ConfigFiles, Jobs, PauseFile, Reloads, Trial};
 use crate::cpu_meter::CpuMeter;
 use crate::discovery::{Discovery, ProcessTree};
 use crate::executor::Executor;
@@ -41,7 +41,7 @@ use crate::worker::Worker;
 pub struct Parts {
     pub backend: Arc<Backend>,
     pub config: Config,
-    pub source: Option<Source>,
+    pub config_files: Option<ConfigFiles>,
     pub config_reader: Worker,
     pub matcher: Worker,
     pub dry_run: bool,
@@ -102,6 +102,9 @@ impl Daemon {
     pub fn start(parts: Parts) -> Self {
         let Sources { is_service, queue, inbox, discovery, monitor } = parts.sources;
         let configs = Mailbox::new(&queue, Self::on_config_read);
+        let looks = Mailbox::new(&queue, |daemon: &mut Self, look| {
+            daemon.reloads.on_look(look, &mut daemon.telemetry.health)
+        });
         let cpu = CpuMeter::default();
         let mut daemon = Self {
             executor: Executor {
@@ -114,7 +117,13 @@ impl Daemon {
             matcher: Matcher::new(parts.matcher, Mailbox::new(&queue, Self::on_matched)),
             monitor,
             jobs: Jobs::new(Mailbox::new(&queue, |daemon, ()| daemon.step(Event::CancelJob))),
-            reloads: Reloads::new(parts.source, parts.config_reader, parts.systemd, configs),
+            reloads: Reloads::new(
+                parts.config_files,
+                parts.config_reader,
+                parts.systemd,
+                configs,
+                looks,
+            ),
             pause_file: parts.pause_file,
             telemetry: Telemetry::new(is_service, parts.summary),
             endpoint: Endpoint::new(Mailbox::new(&queue, Self::on_scrape)),
@@ -276,6 +285,7 @@ impl Daemon {
         health_checks::limits(&mut self.telemetry.health, readings.unreadable);
         self.telemetry.review_processes_if_due(&self.cx);
         self.poll_uplink();
+        self.reloads.look_if_due(&self.telemetry.health);
         self.drive_trial(Trial::check);
         self.telemetry.log_digest_if_due();
     }

@@ -174,6 +174,38 @@ fn each_reload_covers_the_processes_that_are_found_meanwhile() {
     assert!(subjects.iter_mut().all(|it| it.wait().unwrap().success()));
 }
 
+fn is_refused(daemon: &Daemon) -> bool {
+    daemon.text("metrics").contains("trouble{kind=\"reload-refused\"} 1")
+}
+
+#[test]
+fn a_refusal_ends_once_the_file_is_mended_and_only_a_reload_applies_it() {
+    needs_real_kernel!();
+    let subject = Subject::reserving(1);
+    let daemon = Daemon::managing(&subject, "");
+    daemon.write_config("[no such");
+    assert!(!daemon.ctl("reload").status.success() && is_refused(&daemon));
+    daemon.write_config("promotion.policy = 'off'");
+    assert!(eventually(|| !is_refused(&daemon)));
+    assert_eq!(daemon.status()["configured_policy"], "auto");
+}
+
+#[test]
+fn a_watched_config_is_reloaded_and_a_bad_one_leaves_the_last_in_force() {
+    needs_real_kernel!();
+    let subject = Subject::reserving(1);
+    let daemon = Launch::on([subject.pid()]).flag("--watch").config("").start();
+    let policy = || daemon.status()["configured_policy"].clone();
+    daemon.write_config("promotion.policy = 'off'");
+    assert!(eventually(|| policy() == "off"));
+    daemon.write_config("promotion.policy = 'of'");
+    assert!(eventually(|| is_refused(&daemon)));
+    assert_eq!(policy(), "off");
+    daemon.write_config("promotion.policy = 'sequential'");
+    assert!(eventually(|| policy() == "sequential" && !is_refused(&daemon)));
+    assert!(daemon.text("metrics").contains("reloads_total{result=\"refused\"} 1\n"));
+}
+
 #[test]
 fn a_reload_refuses_a_fifo_and_the_next_one_works() {
     needs_real_kernel!();
