@@ -45,6 +45,8 @@ fn replica_line(process: &Process) -> Option<String> {
 const PROCESS_COLUMNS: &[Column<'_, Process>] = &[
     (">PID", &|it| it.pid.to_string()),
     ("NAME", &|it| it.comm.to_string()),
+    ("POD?", &|it| or_dash(it.pod.as_ref())),
+    ("CONTAINER?", &|it| or_dash(it.container.as_ref())),
     ("MODE", &|it| it.mode.clone()),
     ("RULE", &|it| or_dash(it.rule.as_ref())),
     (">RSS", &|it| size(it.resident_bytes)),

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use hugepaged_api::Text;
+use hugepaged_config::PodNames;
 use hugepaged_policy::{Locality, Mode, Pause, ProcessReport, State};
 use hugepaged_types::{Bytes, Named};
 use prometheus::{CounterVec, GaugeVec, IntCounterVec, TextEncoder};
@@ -17,6 +18,8 @@ use crate::telemetry::accounting::{Account, Ledger, add_up, local_tables};
 
 /// The largest units and pods have series of their own. The rest share one, with an empty name.
 const MAX_UNITS: usize = 50;
+/// Smaller containers have no series: a scraper would give a nameless one the names of our own pod.
+const MAX_CONTAINERS: usize = 250;
 
 metric_set!(Gauges {
     info: GaugeVec = "info" ["version", "backend", "sampler", "policy"],
@@ -71,6 +74,12 @@ metric_set!(Gauges {
     unit_page_tables: GaugeVec = "unit_page_table_bytes" ["unit"], "Their memory in page tables.";
     unit_saved_page_tables: GaugeVec = "unit_saved_page_table_bytes" ["unit"],
         "The page tables that huge mappings save them. An estimate.";
+    container_resident: GaugeVec = "container_resident_bytes" ["namespace", "pod", "container"],
+        "Resident memory of the largest containers in pods.";
+    container_huge: GaugeVec = "container_huge_bytes" ["namespace", "pod", "container"],
+        "Their memory on huge pages.";
+    container_hot_base: GaugeVec = "container_hot_base_bytes" ["namespace", "pod", "container"],
+        "Their memory that is hot and fit for promotion, and on base pages. An estimate.";
     actions: IntCounterVec = "actions_total" ["rule", "action", "reason", "outcome"],
         "Actions on one region, gigabyte or batch each.";
 });
@@ -83,6 +92,7 @@ fn add(gauge: &GaugeVec, labels: &[&str], value: u64) {
 struct Row<'a> {
     rule: &'a str,
     unit: Option<String>,
+    pod_names: Option<&'a PodNames>,
     process: ProcessReport,
     saved_page_tables: Bytes,
 }
@@ -99,13 +109,15 @@ pub fn render(
     let rows = cx.processes.iter().map(|(id, entry)| {
         let Account { process, saved_page_tables, .. } = ledger.account(id, entry);
         let rule = entry.rule_name(&cx.config).unwrap_or("");
-        Row { rule, unit: entry.info().workload(), process, saved_page_tables }
+        let (unit, pod_names) = (entry.info().workload(), entry.info().pod_names.as_ref());
+        Row { rule, unit, pod_names, process, saved_page_tables }
     });
     let rows: Vec<_> = rows.collect();
     describe_daemon(&gauges, cx, health, table_pool_blocks);
     describe_budgets(&gauges, cx);
     describe_rules(&gauges, &rows);
     describe_units(&gauges, &rows);
+    describe_containers(&gauges, &rows);
     describe_guests(&gauges, &rows);
     describe_replicas(&gauges, &rows);
 
@@ -234,25 +246,64 @@ fn describe_guests(gauges: &Gauges, rows: &[Row<'_>]) {
     }
 }
 
-fn describe_units(gauges: &Gauges, rows: &[Row<'_>]) {
-    let mut units = BTreeMap::<&str, (BTreeMap<State, Bytes>, Vec<&Row<'_>>)>::new();
-    for row in rows {
-        let (states, members) = units.entry(row.unit.as_deref().unwrap_or("")).or_default();
-        add_up(states, &row.process);
-        members.push(row);
+/// The processes of a unit or a container.
+#[derive(Default)]
+struct Group<'a> {
+    states: BTreeMap<State, Bytes>,
+    members: Vec<&'a Row<'a>>,
+}
+
+impl Group<'_> {
+    fn resident(&self) -> u64 {
+        self.states.values().map(|bytes| bytes.0).sum()
     }
-    let resident = |states: &BTreeMap<State, Bytes>| states.values().copied().sum::<Bytes>();
-    let mut units = Vec::from_iter(units);
-    units.sort_by_cached_key(|(_, (states, _))| Reverse(resident(states)));
-    for (rank, (unit, (states, members))) in units.into_iter().enumerate() {
+
+    fn huge(&self) -> u64 {
+        self.states.get(&State::Huge).map_or(0, |huge| huge.0)
+    }
+
+    fn sum(&self, figure: fn(&Row<'_>) -> Bytes) -> u64 {
+        self.members.iter().map(|row| figure(row).0).sum()
+    }
+}
+
+fn largest_first<'a, Key: Ord>(
+    rows: &'a [Row<'a>],
+    key: impl Fn(&'a Row<'a>) -> Option<Key>,
+) -> Vec<(Key, Group<'a>)> {
+    let mut groups = BTreeMap::<Key, Group<'a>>::new();
+    for (key, row) in rows.iter().filter_map(|row| Some((key(row)?, row))) {
+        let group = groups.entry(key).or_default();
+        add_up(&mut group.states, &row.process);
+        group.members.push(row);
+    }
+    let mut groups = Vec::from_iter(groups);
+    groups.sort_by_cached_key(|(_, group)| Reverse(group.resident()));
+    groups
+}
+
+fn describe_units(gauges: &Gauges, rows: &[Row<'_>]) {
+    let units = largest_first(rows, |row| row.unit.as_deref().or(Some("")));
+    for (rank, (unit, group)) in units.into_iter().enumerate() {
         let unit = Text::from(if rank < MAX_UNITS { unit } else { "" }).to_string();
-        add(&gauges.unit_resident, &[&unit], resident(&states).0);
-        add(&gauges.unit_huge, &[&unit], states.get(&State::Huge).map_or(0, |huge| huge.0));
-        for Row { process, saved_page_tables, .. } in members {
-            add(&gauges.unit_hot_base, &[&unit], process.estimate.hot.0);
-            add(&gauges.unit_page_tables, &[&unit], process.page_tables.0);
-            add(&gauges.unit_saved_page_tables, &[&unit], saved_page_tables.0);
-        }
+        add(&gauges.unit_resident, &[&unit], group.resident());
+        add(&gauges.unit_huge, &[&unit], group.huge());
+        add(&gauges.unit_hot_base, &[&unit], group.sum(|row| row.process.estimate.hot));
+        add(&gauges.unit_page_tables, &[&unit], group.sum(|row| row.process.page_tables));
+        add(&gauges.unit_saved_page_tables, &[&unit], group.sum(|row| row.saved_page_tables));
+    }
+}
+
+fn describe_containers(gauges: &Gauges, rows: &[Row<'_>]) {
+    let containers = largest_first(rows, |row| {
+        let PodNames { pod, container } = row.pod_names?;
+        let (namespace, pod) = pod.split_once('/')?;
+        Some([namespace, pod, container])
+    });
+    for (labels, group) in containers.into_iter().take(MAX_CONTAINERS) {
+        add(&gauges.container_resident, &labels, group.resident());
+        add(&gauges.container_huge, &labels, group.huge());
+        add(&gauges.container_hot_base, &labels, group.sum(|row| row.process.estimate.hot));
     }
 }
 
@@ -260,24 +311,45 @@ fn describe_units(gauges: &Gauges, rows: &[Row<'_>]) {
 mod tests {
     use super::*;
 
-    #[test]
-    fn many_units_make_few_series_with_the_same_sum() {
-        let row = |number: u64| Row {
+    /// A process with so many huge bytes.
+    fn row(number: u64, pod_names: Option<&PodNames>) -> Row<'_> {
+        Row {
             saved_page_tables: Bytes::ZERO,
             rule: "",
             unit: Some(format!("unit-{number}")),
+            pod_names,
             process: ProcessReport {
                 bytes_by_state: BTreeMap::from([(State::Huge, Bytes(number))]),
                 ..Default::default()
             },
-        };
+        }
+    }
+
+    fn series(describe: fn(&Gauges, &[Row<'_>]), rows: &[Row<'_>], name: &str) -> Vec<String> {
         let gauges = Gauges::register();
-        describe_units(&gauges, &(1..=1000).map(row).collect::<Vec<_>>());
+        describe(&gauges, rows);
         let text = TextEncoder::new().encode_to_string(&gauges.registry.gather()).unwrap();
-        let series = text.lines().filter(|line| line.starts_with("hugepaged_unit_huge_bytes"));
-        let values: Vec<u64> =
-            series.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
-        assert_eq!((values.len(), values.iter().sum()), (MAX_UNITS + 1, 500_500));
-        assert!(text.contains("unit-951") && !text.contains("unit-950"));
+        text.lines().filter_map(|line| line.strip_prefix(name)).map(Into::into).collect()
+    }
+
+    #[test]
+    fn many_units_make_few_series_with_the_same_sum() {
+        let rows = Vec::from_iter((1..=1000).map(|number| row(number, None)));
+        let series = series(describe_units, &rows, "hugepaged_unit_huge_bytes");
+        let values = series.iter().map(|line| line.rsplit(' ').next().unwrap().parse::<u64>());
+        assert_eq!((series.len(), values.flatten().sum()), (MAX_UNITS + 1, 500_500));
+        assert!(series.concat().contains("unit-951") && !series.concat().contains("unit-950"));
+    }
+
+    #[test]
+    fn the_largest_containers_have_a_series_each_for_all_their_processes() {
+        let names = |number| PodNames { pod: format!("shop/p{number}"), container: "c".into() };
+        let names = Vec::from_iter((0..300).map(names));
+        let mut rows = Vec::from_iter((0..).zip(&names).map(|(size, it)| row(size, Some(it))));
+        rows.extend([row(1000, Some(&names[1])), row(5000, None)]);
+        let series = series(describe_containers, &rows, "hugepaged_container_huge_bytes");
+        assert_eq!(series.len(), MAX_CONTAINERS);
+        assert!(series.contains(&r#"{container="c",namespace="shop",pod="p1"} 1001"#.into()));
+        assert!(series.concat().contains("\"p51\"") && !series.concat().contains("\"p50\""));
     }
 }
