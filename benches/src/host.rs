@@ -3,8 +3,9 @@
 use std::{env, fs, path::PathBuf, thread};
 
 use anyhow::{Context, Result, ensure};
+use hugepaged_tests::harness::knows_collapse;
 use nix::unistd::geteuid;
-use procfs::{CpuInfo, Current, KernelVersion, Meminfo};
+use procfs::{CpuInfo, Current, Meminfo};
 
 use crate::size::HUGE_PAGE;
 
@@ -17,6 +18,7 @@ pub struct Host {
     cpu: String,
     kernel: String,
     thp_mode: Option<String>,
+    knows_collapse: bool,
     is_root: bool,
 }
 
@@ -33,6 +35,7 @@ impl Host {
             cpu: format!("{model}, {} CPUs", thread::available_parallelism()?),
             kernel: kernel.trim().to_owned(),
             thp_mode: selected_choice(&thp_choices).map(str::to_owned),
+            knows_collapse: knows_collapse(),
             is_root: geteuid().is_root(),
         })
     }
@@ -48,9 +51,9 @@ impl Host {
         if with_daemon && !self.is_root {
             needs.push("root, to manage another process's memory: run it with sudo".to_owned());
         }
-        let is_old = |version: KernelVersion| version < KernelVersion::new(6, 1, 0);
-        if with_daemon && self.kernel.parse().is_ok_and(is_old) {
-            needs.push(format!("Linux 6.1 or newer, for MADV_COLLAPSE: this is {}", self.kernel));
+        if with_daemon && !self.knows_collapse {
+            needs
+                .push(format!("MADV_COLLAPSE, which came with Linux 6.1: this is {}", self.kernel));
         }
         match self.thp_mode.as_deref() {
             None => needs.push("a kernel built with CONFIG_TRANSPARENT_HUGEPAGE".to_owned()),
@@ -99,10 +102,11 @@ fn selected_choice(choices: &str) -> Option<&str> {
 mod tests {
     use super::*;
 
-    fn host(kernel: &str, thp_choices: &str, is_root: bool) -> Host {
+    fn host(knows_collapse: bool, thp_choices: &str, is_root: bool) -> Host {
         Host {
             cpu: String::new(),
-            kernel: kernel.to_owned(),
+            kernel: "5.14.0-503.el9".to_owned(),
+            knows_collapse,
             thp_mode: selected_choice(thp_choices).map(str::to_owned),
             is_root,
         }
@@ -110,7 +114,7 @@ mod tests {
 
     #[test]
     fn every_missing_need_is_named() {
-        let unfit = host("5.15.0-91-generic", "always madvise [never]\n", false);
+        let unfit = host(false, "always madvise [never]\n", false);
         let message = unfit.require(true).unwrap_err().to_string();
         for need in ["root", "Linux 6.1", "`never`"] {
             assert!(message.contains(need), "{message}");
@@ -118,14 +122,13 @@ mod tests {
     }
 
     #[test]
-    fn the_oldest_supported_kernel_is_accepted() {
-        let debian = host("6.1.0-18-amd64", "[always] madvise never\n", true);
-        debian.require(true).unwrap();
+    fn a_backport_under_an_old_version_is_accepted() {
+        host(true, "[always] madvise never\n", true).require(true).unwrap();
     }
 
     #[test]
     fn baselines_need_only_huge_pages() {
-        assert!(host("5.15.0", "[madvise]", false).require(false).is_ok());
-        assert!(host("5.15.0", "", false).require(false).is_err());
+        assert!(host(false, "[madvise]", false).require(false).is_ok());
+        assert!(host(false, "", false).require(false).is_err());
     }
 }

@@ -4,6 +4,7 @@ mod advice;
 mod daemon;
 mod held;
 mod interceptor;
+mod kernel;
 pub mod lab;
 mod memcached;
 pub mod papers;
@@ -22,6 +23,7 @@ use std::{env, fs, thread};
 pub use daemon::{COUNT_FORKS, Daemon, Launch, public_copy};
 pub use held::held;
 pub use interceptor::{Collapses, Interceptor};
+pub use kernel::{kernel_version, knows_collapse, splitting_frees};
 pub use memcached::Memcached;
 pub use postgres::Postgres;
 pub use redis::Redis;
@@ -62,16 +64,6 @@ pub fn let_the_kernel_settle() {
     thread::sleep(Duration::from_secs(3));
 }
 
-/// Whether this kernel frees zero pages as it splits, by its version rather than by our own probe.
-pub fn splitting_frees() -> bool {
-    kernel_version()[..] >= [6, 12][..]
-}
-
-pub fn kernel_version() -> Vec<u32> {
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    release.split(['.', '-']).take(2).filter_map(|part| part.trim().parse().ok()).collect()
-}
-
 /// What this machine lacks for the end-to-end tests, or for one that runs these programs.
 pub fn missing(programs: &[&str]) -> Option<String> {
     let thp = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
@@ -80,8 +72,8 @@ pub fn missing(programs: &[&str]) -> Option<String> {
         |name: &&str| path.split(':').any(|folder| Path::new(folder).join(name).exists());
     if !nix::unistd::Uid::effective().is_root() {
         Some("root; run ./dev test".into())
-    } else if kernel_version()[..] < [6, 1][..] {
-        Some("Linux 6.1 or later".into())
+    } else if !knows_collapse() {
+        Some("MADV_COLLAPSE, of Linux 6.1".into())
     } else if thp.is_empty() || thp.contains("[never]") {
         Some("transparent huge pages in mode madvise or always".into())
     } else {
