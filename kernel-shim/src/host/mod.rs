@@ -8,6 +8,7 @@ mod physical;
 mod ram_map;
 mod thp;
 mod topology;
+mod users;
 mod watermarks;
 
 pub use cgroup::{Membership, MemoryCgroup, MemoryHierarchy};
@@ -17,4 +18,5 @@ pub(crate) use physical::{PhysicalLayout, read_node_ranges, read_zones};
 pub use ram_map::RamMap;
 pub use thp::{ThpMode, require_supported};
 pub(crate) use topology::{Topology, online_cpus};
+pub use users::User;
 pub(crate) use watermarks::full_nodes;

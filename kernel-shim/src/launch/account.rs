@@ -2,12 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::CString;
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use nix::unistd::{self, Gid, Uid, User};
+use nix::unistd::{self, Gid, Uid};
+
+use crate::host::User;
 
 #[derive(Debug)]
 pub struct Account {
@@ -30,11 +31,11 @@ impl Account {
         else {
             return Ok(None);
         };
-        let user = User::from_uid(uid).ok().flatten();
+        let user = User::find(uid);
         let gid = id("SUDO_GID")?.map(Gid::from_raw).or(user.as_ref().map(|user| user.gid));
         let gid = gid.ok_or_else(|| io::Error::other("SUDO_UID is set and SUDO_GID is not"))?;
         let groups = match &user {
-            Some(user) => unistd::getgrouplist(&CString::new(user.name.as_str())?, gid)?,
+            Some(user) => user.groups(gid)?,
             None => vec![gid],
         };
         Ok(Some(Self { uid, gid, groups, user }))
@@ -43,7 +44,7 @@ impl Account {
     /// Has the command run as this account, with no way back to root.
     pub fn apply_to(self, command: &mut Command) {
         if let Some(user) = &self.user {
-            command.env("USER", &user.name).env("LOGNAME", &user.name).env("HOME", &user.dir);
+            command.env("USER", &user.name).env("LOGNAME", &user.name).env("HOME", &user.home);
         }
         let drop_privileges = move || {
             unistd::setgroups(&self.groups)?;
