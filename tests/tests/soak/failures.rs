@@ -6,7 +6,12 @@ use hugepaged_tests::harness::lab::Setting;
 
 /// One in a hundred of the daemon's allocations in the kernel, of every kind.
 pub fn inject() -> Vec<Setting> {
+    // A failure while one of the host's files is closed leaves 9p with a stale handle, and every
+    // process then gets `EINVAL`.
+    let (start, end) = code_of("p9_client_rpc");
     let common = [
+        ("reject-start", start.as_str()),
+        ("reject-end", end.as_str()),
         ("task-filter", "Y"),
         ("verbose", "0"),
         ("times", "-1"),
@@ -22,8 +27,14 @@ pub fn inject() -> Vec<Setting> {
         .collect()
 }
 
-/// Switch it off before the process ends. A failure while it closes one of the host's files leaves
-/// 9p with a stale handle, and other processes then get `EINVAL`.
+/// The addresses of a kernel function, and of the next.
+fn code_of(function: &str) -> (String, String) {
+    let symbols = fs::read_to_string("/proc/kallsyms").unwrap();
+    let rest = symbols.lines().skip_while(|line| line.split(' ').nth(2) != Some(function));
+    let mut addresses = rest.map(|line| format!("0x{}", &line[..16]));
+    (addresses.next().unwrap(), addresses.next().unwrap())
+}
+
 pub fn aim_at(pid: i32, is_on: bool) {
     // Threads that start later inherit it. There is no such file without fault injection.
     for thread in fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {

@@ -4,7 +4,7 @@ use std::process::{Child, Command};
 use std::time::Duration;
 
 use hugepaged_tests::harness::lab::Cgroup;
-use hugepaged_tests::harness::{Redis, Subject, eventually};
+use hugepaged_tests::harness::{Daemon, Redis, Subject, eventually};
 use hugepaged_tests::order::{Order, Work};
 use hugepaged_types::Bytes;
 use procfs::{Current, Meminfo};
@@ -21,7 +21,6 @@ pub struct Load {
     digest: String,
     subject: Subject,
     giant: Option<Subject>,
-    gigantic_sightings: u32,
     random: fastrand::Rng,
     _cgroup: Cgroup,
 }
@@ -32,7 +31,7 @@ pub fn squeeze(is_on: bool) {
 }
 
 impl Load {
-    pub fn start(length: Duration, seed: u64) -> Self {
+    pub fn start(length: Duration, seed: u64, daemon: &Daemon) -> Self {
         let redis = Redis::start(true);
         redis.call(&["DEBUG", "POPULATE", KEYS, "key", "1000"]);
         redis.call(&["CONFIG", "SET", "rdbcompression", "no"]);
@@ -44,12 +43,17 @@ impl Load {
             giant.advise(0..512, libc::MADV_HUGEPAGE);
             giant.order(Order::Touch { regions: 0..512, pages: 512 });
             giant.order(Order::Work(Work::Tap(512)));
+            // It comes before the stress, which may not leave all of it hot for long enough.
+            let explain = || daemon.text(&format!("explain --pid {}", giant.pid()));
+            assert!(eventually(|| giant.gigantic() > Bytes::ZERO), "{}", explain());
             giant
         });
 
         let cgroup = Cgroup::new("soak");
         let subject = Subject::start(cgroup.wrap(&Subject::command())).with_hot_arena(REGIONS);
-        let mut stress = Command::new("stress-ng");
+        // At full priority, it would leave a slow kernel's operator a turn a minute.
+        let mut stress = Command::new("nice");
+        stress.arg("stress-ng");
         stress.args("--verify --oomable --abort --vm 1 --vm-bytes 64M --vm-keep".split(' '));
         stress.args(
             "--mmap 1 --mmap-bytes 16M --mremap 1 --mremap-bytes 16M --malloc 1 --malloc-max 512"
@@ -62,7 +66,6 @@ impl Load {
             redis,
             subject,
             giant,
-            gigantic_sightings: 0,
             random: fastrand::Rng::with_seed(seed),
             _cgroup: cgroup,
         }
@@ -70,11 +73,6 @@ impl Load {
 
     pub fn pid(&self) -> i32 {
         self.subject.pid()
-    }
-
-    /// The process that holds a gigabyte, until that has been seen as one page.
-    pub fn waiting_giant(&self) -> Option<i32> {
-        self.giant.as_ref().filter(|_| self.gigantic_sightings == 0).map(Subject::pid)
     }
 
     fn is_saving(&self) -> bool {
@@ -116,7 +114,6 @@ impl Load {
         }
         if let Some(giant) = &mut self.giant {
             giant.order(Order::Rewrite(0..512));
-            self.gigantic_sightings += u32::from(giant.gigantic() > Bytes::ZERO);
         }
     }
 
@@ -124,11 +121,7 @@ impl Load {
         assert!(self.stress.wait().unwrap().success(), "stress-ng found a fault");
         squeeze(false);
         self.subject.verify();
-        if let Some(giant) = &mut self.giant {
-            eprintln!("soak: a 1 GiB page was seen {} times", self.gigantic_sightings);
-            giant.verify();
-            assert!(self.gigantic_sightings > 0, "the soak exercised too little");
-        }
+        self.giant.iter_mut().for_each(Subject::verify);
         assert_eq!(self.redis.digest(), self.digest);
         // The last snapshot, which a forked child wrote.
         assert!(eventually(|| !self.is_saving()));

@@ -6,7 +6,7 @@ mod load;
 
 use std::str::FromStr;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, fmt, fs, thread};
 
 use hugepaged_tests::harness::lab;
 use hugepaged_tests::harness::{Daemon, Launch, eventually, smaps_rollup};
@@ -15,7 +15,14 @@ use nix::sys::signal::Signal;
 
 use crate::load::Load;
 
-const AGGRESSIVE: &str = include_str!("../../aggressive.toml");
+/// With replicas for some of the load.
+const AGGRESSIVE: &str = concat!(
+    include_str!("../../aggressive.toml"),
+    "[[rule]]\ncomm = 'stress-ng*'\nnuma = 'wide'\n"
+);
+/// What the patched kernel's layers count.
+const LAYER_COUNTERS: [&str; 4] =
+    ["thp_reserve_alloc", "thp_pud_attach", "thp_pud_detach", "table_replica_fault"];
 /// What the allocator and the log of actions may take on, in the last third of the run.
 const DAEMON_GROWTH: Bytes = Bytes::mib(4);
 /// Per-CPU caches and the like, which no counter shows.
@@ -25,24 +32,38 @@ fn setting<T: FromStr>(name: &str) -> Option<T> {
     env::var(format!("HUGEPAGED_SOAK_{name}")).ok()?.parse().ok()
 }
 
+#[derive(Clone, Copy)]
+struct Size {
+    memory: Bytes,
+    files: usize,
+    threads: usize,
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {} files and {} threads", self.memory, self.files, self.threads)
+    }
+}
+
 struct Operator {
     daemon: Daemon,
     state: tempfile::TempDir,
     random: fastrand::Rng,
     fails_allocations: bool,
+    turns: u32,
+    kills: u32,
+    settled: Option<Size>,
 }
 
 impl Operator {
     fn start(seed: u64, fails_allocations: bool) -> Self {
         let state = tempfile::tempdir().unwrap();
         let (daemon, random) = (Self::launch(&state), fastrand::Rng::with_seed(seed));
-        Self { daemon, state, random, fails_allocations }
+        Self { daemon, state, random, fails_allocations, turns: 0, kills: 0, settled: None }
     }
 
     fn launch(state: &tempfile::TempDir) -> Daemon {
-        // A backtrace would open the host's files; see `failures::aim_at`.
-        let launch = Launch::service().env("RUST_BACKTRACE", "0");
-        launch.config(AGGRESSIVE).flag("--state-dir").flag(state.path()).start()
+        Launch::service().config(AGGRESSIVE).flag("--state-dir").flag(state.path()).start()
     }
 
     /// The daemon is alive, and no allocation of its fails until the next meddling.
@@ -52,14 +73,15 @@ impl Operator {
     }
 
     fn kill_and_restart(&mut self) {
-        self.spare();
         self.daemon.signal(Signal::SIGKILL);
         self.daemon.exit_status();
+        self.kills += 1;
         self.restart();
     }
 
     fn restart(&mut self) {
         self.check_log();
+        self.settled = None;
         self.daemon = Self::launch(&self.state);
     }
 
@@ -98,6 +120,7 @@ impl Operator {
 
     /// Refusals are allowed.
     fn meddle(&mut self, pid: i32, may_kill: bool) {
+        self.turns += 1;
         let command = match self.random.u8(..12) {
             0 | 1 if may_kill => {
                 self.kill_and_restart();
@@ -119,55 +142,59 @@ impl Operator {
         assert!(eventually(|| self.answers()), "after {command}");
     }
 
-    /// Its anonymous memory, and its open files.
-    fn size(&mut self) -> (Bytes, usize) {
+    fn size(&mut self) -> Size {
         self.spare();
         let pid = self.daemon.pid();
+        let count = |folder| fs::read_dir(format!("/proc/{pid}/{folder}")).unwrap().count();
         let memory = smaps_rollup(pid, "Anonymous") + smaps_rollup(pid, "Swap");
-        (memory, fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count())
+        Size { memory, files: count("fd"), threads: count("task") }
+    }
+
+    /// Against this daemon's size at the first call.
+    fn check_growth(&mut self) {
+        let now = self.size();
+        let first = *self.settled.get_or_insert(now);
+        let has_grown = now.memory > first.memory + DAEMON_GROWTH || now.files > first.files + 8;
+        assert!(!has_grown, "the daemon went from {first} to {now}");
     }
 }
 
 fn soak(length: Duration, seed: u64) {
     let fails_allocations = setting::<u8>("FAIL_ALLOCATIONS").is_some();
     let _failures = fails_allocations.then(failures::inject);
-    let mut load = Load::start(length, seed);
     let mut operator = Operator::start(seed, fails_allocations);
+    let mut load = Load::start(length, seed, &operator.daemon);
 
     // Even the shortest run sees a promotion, a split and swapping.
     assert!(eventually(|| smaps_rollup(load.pid(), "AnonHugePages") > Bytes::ZERO));
     operator.daemon.ctl(&format!("demote --pid {} --max 4M", load.pid()));
     load::squeeze(true);
 
-    let (started, mut settled, mut minutes) = (Instant::now(), None, 0);
+    let (started, mut minutes) = (Instant::now(), 0);
     while started.elapsed() < length {
         // The last daemon lives through the second half, and is watched once it has warmed up.
         operator.meddle(load.pid(), started.elapsed() < length / 2);
         load.churn();
         thread::sleep(Duration::from_millis(operator.random.u64(..3000)));
         if started.elapsed() > length * 2 / 3 {
-            settled.get_or_insert_with(|| operator.size());
+            operator.check_growth();
         }
         if started.elapsed().as_secs() / 60 > minutes {
             minutes += 1;
-            eprintln!("soak: minute {minutes}: the daemon has {}", operator.size().0);
-            if let Some(pid) = load.waiting_giant() {
-                eprintln!("soak: no 1 GiB page yet");
-                for command in [&format!("explain --pid {pid}"), "physical"] {
-                    eprintln!("{}", String::from_utf8_lossy(&operator.daemon.ctl(command).stdout));
-                }
-            }
+            let Operator { turns, kills, .. } = operator;
+            let counts =
+                LAYER_COUNTERS.map(|counter| format!("{counter} {}", lab::vmstat(counter)));
+            eprintln!(
+                "soak: minute {minutes}: {turns} turns, {kills} kills, {}; the daemon has {}",
+                counts.join(", "),
+                operator.size()
+            );
         }
     }
     load.finish();
-    let (memory, files) = operator.size();
-    let (memory_before, files_before) = settled.unwrap_or((memory, files));
-    eprintln!(
-        "soak: the daemon went from {memory_before} and {files_before} files to {memory} and {files}"
-    );
+    operator.check_growth();
     let logged = operator.daemon.json("log")["actions"].as_array().unwrap().len();
     eprintln!("soak: its log of actions has {logged} entries");
-    assert!(memory <= memory_before + DAEMON_GROWTH && files <= files_before + 8);
     operator.check_log();
 }
 
