@@ -3,6 +3,7 @@
 pub(crate) mod affinity;
 mod cgroup;
 mod isolation;
+mod malloc;
 mod memory;
 mod physical;
 mod ram_map;
@@ -13,6 +14,7 @@ mod watermarks;
 
 pub use cgroup::{Membership, MemoryCgroup, MemoryHierarchy};
 pub(crate) use isolation::IsolatedCpus;
+pub use malloc::limit_malloc_arenas;
 pub use memory::{HostMemory, ReclaimCounts};
 pub(crate) use physical::{PhysicalLayout, read_node_ranges, read_zones};
 pub use ram_map::RamMap;
