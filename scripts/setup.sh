@@ -5,7 +5,7 @@ BUILD_PACKAGES=(build-essential clang libelf-dev pkg-config zlib1g-dev)
 # shellcheck disable=SC2034 # used by ./dev
 TEST_PACKAGES=(
     default-jdk-headless golang-go libjemalloc2 liblmdb-dev libmimalloc-dev libtcmalloc-minimal4
-    mariadb-server-core nodejs postgresql prometheus redis-server sudo tmux util-linux
+    mariadb-server-core nodejs postgresql prometheus python3-pip redis-server sudo tmux util-linux
 )
 # shellcheck disable=SC2034 # used by ./dev
 LINT_PACKAGES=(default-jdk-headless golang-go shellcheck)
@@ -30,7 +30,9 @@ is_at_least() { printf '%s\n' "$2" "$1" | sort --version-sort --check=quiet; }
 
 need_kernel() {
     [[ $(uname -sm) == "Linux x86_64" ]] || fail "this needs Linux on x86-64, and this is $(uname -sm)."
-    is_at_least "$(uname -r)" 6.1 || fail "this needs Linux 6.1 or later, for MADV_COLLAPSE, and this is $(uname -r)."
+    # Enterprise kernels have backports under old version numbers, so ask: madvise(0, 0, MADV_COLLAPSE).
+    install_missing perl
+    perl -e 'exit(syscall(28, 0, 0, 25) != 0)' || fail "this needs MADV_COLLAPSE, which came with Linux 6.1. $(uname -r) lacks it."
 }
 
 has_library() { [[ $(PATH=$PATH:/sbin ldconfig --print-cache) == *"$1"* ]]; }
@@ -47,6 +49,8 @@ is_installed() {
     libjemalloc2) has_library libjemalloc.so.2 ;;
     libmimalloc-dev) has_library libmimalloc.so ;;
     libtcmalloc-minimal4) has_library libtcmalloc_minimal.so.4 ;;
+    python3-pip) python3 -m pip --version ;;
+    rpm) command -v rpmbuild ;;
     util-linux) command -v unshare ;;
     *) command -v "$1" || [[ $(dpkg-query --show --showformat '${db:Status-Status}' "$1") == installed ]] ;;
     esac >/dev/null 2>&1
@@ -90,9 +94,10 @@ need_toolchain() {
     hash -r
 }
 
+# need_packaging_tools [PACKAGE]...
 need_packaging_tools() {
-    command -v dpkg >/dev/null || fail "the package is built on Debian or Ubuntu. Elsewhere, see docs/install.md."
-    install_missing debhelper jq
+    command -v dpkg >/dev/null || fail "the packages are built on Debian or Ubuntu. Elsewhere, see docs/install.md."
+    install_missing debhelper jq "$@"
 }
 
 # checkpatch.pl comes with the kernel's source. Of the systems set up here, only Debian packages 6.12.

@@ -1,7 +1,7 @@
-# hugepaged on every node, in observe mode. This has not run on a cluster yet.
+# hugepaged on every node. It manages the pods that opt in, and observes everything else.
 #
-# It needs Kubernetes 1.30 or later, for appArmorProfile. Build the image from
-# Containerfile, push it, and name it below. Do not also install the package on the nodes.
+# It needs Kubernetes 1.30 or later, for appArmorProfile. `./dev image` builds the image.
+# Do not also install the package on the nodes.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -16,8 +16,7 @@ metadata:
   name: hugepaged
   namespace: hugepaged
 data:
-  # Apply a change with `kubectl -n hugepaged rollout restart daemonset/hugepaged`, or,
-  # once the kubelet has updated the file, with `hugepagectl reload` in each pod.
+  # Each pod reloads this once the kubelet has updated its copy, within a minute or so.
   config.toml: |
     version = 1
 
@@ -28,8 +27,14 @@ data:
     # On the pod's address, with no authentication. A NetworkPolicy can limit who reaches it.
     listen = "0.0.0.0:9737"
 
+    # A container opts in with this variable in its `env`.
+    [[rule]]
+    name = "opted-in"
+    pod = "*"
+    env = "HUGEPAGED=1"
+
     # Rules can also match `pod = "NAMESPACE/NAME"` and `container = "NAME"`.
-    # Give `user` as a number: names are looked up in this image.
+    # Give `user` as a number: the image knows no names.
     #[[rule]]
     #name = "guaranteed-jvms"
     #qos = "guaranteed"
@@ -41,6 +46,8 @@ metadata:
   name: hugepaged
   namespace: hugepaged
 spec:
+  # A daemon that dies as it starts, as of a bad config, stops an update at the first node.
+  minReadySeconds: 10
   selector:
     matchLabels:
       app.kubernetes.io/name: hugepaged
@@ -52,7 +59,9 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "9737"
     spec:
+      # To see the processes of other pods.
       hostPID: true
+      terminationGracePeriodSeconds: 10
       automountServiceAccountToken: false
       nodeSelector:
         kubernetes.io/os: linux
@@ -62,33 +71,39 @@ spec:
           effect: NoSchedule
       containers:
         - name: hugepaged
-          image: hugepaged:0.1.0
+          image: hugepaged:0.2.0
+          args: [--watch]
           securityContext:
-            # These suffice for a stock kernel with BTF. The patched kernel's /dev/mmshim and the
+            # security.md gives the reason for each. The patched kernel's /dev/mmshim and the
             # page_idle sampler need `privileged: true`: other containers may open no device of
             # the host, and see /sys read-only.
             capabilities:
               drop: [ALL]
               add: [SYS_NICE, SYS_PTRACE, DAC_READ_SEARCH, SYS_ADMIN, FOWNER]
+            # Root owns /proc/kpageflags, and a container of another user gets no capabilities.
             runAsUser: 0
             readOnlyRootFilesystem: true
-            # The default profiles keep a container from other containers' processes,
-            # and some runtimes' filters lack process_madvise.
+            # The default profiles keep a container from the node's other processes.
             appArmorProfile:
               type: Unconfined
             seLinuxOptions:
               type: spc_t
+            # The default filter refuses move_pages, which a node with several NUMA nodes needs.
             seccompProfile:
               type: Unconfined
           ports:
             - name: metrics
               containerPort: 9737
-          # Not --check: a restart cures none of the problems that it reports.
-          livenessProbe:
-            exec:
+          # Not --check: neither a restart nor a stalled update cures the problems that it reports.
+          startupProbe:
+            exec: &status
               command: [hugepagectl, status]
-            initialDelaySeconds: 10
-            periodSeconds: 30
+            periodSeconds: 2
+            timeoutSeconds: 10
+            failureThreshold: 30
+          livenessProbe:
+            exec: *status
+            periodSeconds: 20
             timeoutSeconds: 10
           resources:
             requests:
@@ -113,6 +128,7 @@ spec:
         - name: config
           configMap:
             name: hugepaged
+        # For the memory limits of other pods.
         - name: cgroups
           hostPath:
             path: /sys/fs/cgroup

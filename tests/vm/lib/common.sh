@@ -58,3 +58,17 @@ test_program() {
     cargo test --workspace --locked --no-run --message-format json-render-diagnostics |
         grep -o "\"executable\":\"[^\"]*/$1-[0-9a-f]*\"" | cut -d'"' -f4
 }
+
+# conda_packages NAME SPEC...: installs them from conda-forge, once, and prints their folder.
+conda_packages() {
+    local folder
+    folder=$cache/conda/$1-$(digest <<<"${*:2}")
+    if [[ ! -e $folder/complete ]]; then
+        command -v micromamba >/dev/null || die "this needs micromamba, to install ${*:2} from conda-forge"
+        rm -rf "$folder"
+        micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge "${@:2}" >&2 ||
+            die "could not install ${*:2}"
+        touch "$folder/complete"
+    fi
+    echo "$folder"
+}
