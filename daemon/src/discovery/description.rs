@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use hugepaged_api::spell_invalid_bytes;
 use hugepaged_config::{CONTAINER_LOGS, Container, Environment, PodNames, ProcessInfo};
 use hugepaged_kernel::Identity;
-use hugepaged_kernel::host::Membership;
-use nix::unistd::{Uid, User};
+use hugepaged_kernel::host::{Membership, User};
+use nix::unistd::Uid;
 use procfs::process::Stat;
 
 use crate::worker::Worker;
@@ -184,7 +184,7 @@ impl Describer {
         if self.user_names.len() >= MAX_CACHED_USERS {
             self.user_names.clear();
         }
-        let look_up = || User::from_uid(Uid::from_raw(uid)).ok().flatten().map(|user| user.name);
+        let look_up = || User::find(Uid::from_raw(uid)).map(|user| user.name);
         self.user_names.entry(uid).or_insert_with(look_up).clone()
     }
 }

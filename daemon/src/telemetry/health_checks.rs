@@ -46,7 +46,7 @@ pub fn processes(health: &mut Health, cx: &Context) {
         // The lack of root has been reported already.
         Failure::Denied if !cx.backend.features.can_promote && !cx.dry_run => None,
         Failure::Denied => {
-            Some("access is denied; this needs root (CAP_SYS_PTRACE and CAP_SYS_NICE)")
+            Some("access is denied; this needs root (CAP_SYS_PTRACE and CAP_SYS_NICE), and no seccomp or security profile in the way")
         }
         Failure::Other(cause) => Some(cause.as_str()),
         Failure::Gone => None,
