@@ -10,6 +10,7 @@ use std::process::{Child, Command, ExitStatus, Output};
 
 use hugepaged_types::Bytes;
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -196,6 +197,17 @@ impl Daemon {
 
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid()), signal).unwrap();
+    }
+
+    /// For a look at what /proc cannot show in one read.
+    pub fn while_stopped<T>(&self, look: impl FnOnce() -> T) -> T {
+        self.signal(Signal::SIGSTOP);
+        // The parent is told once every thread has stopped.
+        let status = waitpid(Pid::from_raw(self.pid()), Some(WaitPidFlag::WUNTRACED));
+        assert!(matches!(status, Ok(WaitStatus::Stopped(..))), "{status:?}");
+        let seen = look();
+        self.signal(Signal::SIGCONT);
+        seen
     }
 
     pub fn has_exited(&mut self) -> bool {

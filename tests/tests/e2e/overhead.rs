@@ -16,7 +16,7 @@ const CLOCKS: &str = "[overhead]\nwalk_events = ['1:0x0']\ncycles_event = '1:0x1
 fn open_counters(daemon: &Daemon) -> usize {
     let open = std::fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().flatten();
     let links = open.filter_map(|fd| fd.path().read_link().ok());
-    links.filter(|link| link.to_string_lossy().contains("perf_event")).count()
+    links.filter(|link| link.as_os_str() == "anon_inode:[perf_event]").count()
 }
 
 #[test]
@@ -69,7 +69,12 @@ fn raw_events_from_the_config_are_used_within_a_bound_on_descriptors() {
     );
     assert!(daemon.text("ps").contains("measured cycles"));
     assert_eq!(daemon.status()["overhead_source"], "measured cycles");
-    assert!(open_counters(&daemon) <= 128);
+    // A listing that spans a rotation could count old descriptors beside new ones.
+    assert!(eventually(|| {
+        let open = daemon.while_stopped(|| open_counters(&daemon));
+        assert!(open <= 128, "{open}");
+        open == 128
+    }));
 }
 
 #[test]
