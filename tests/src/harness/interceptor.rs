@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::process::{Command, Output};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -25,17 +26,22 @@ struct Shared {
     calls: usize,
 }
 
+// Offsets in `seccomp_data`.
+const SECOND_ARGUMENT: u32 = 24;
+const THIRD_ARGUMENT: u32 = 32;
+const FOURTH_ARGUMENT: u32 = 40;
+const MADV_COLLAPSE: u32 = libc::MADV_COLLAPSE.cast_unsigned();
+
 pub struct Interceptor(Arc<Mutex<Shared>>);
 
-/// For the calling thread and its future children.
-fn install_filter() -> OwnedFd {
+/// Catches each call whose argument, at that offset, has that value. For the calling thread and its
+/// future children.
+fn install_filter(calls: &[(i64, u32, u32)]) -> OwnedFd {
     const LOAD: u16 = 0x20;
     const SKIP_UNLESS_EQUAL: u16 = 0x15;
     const RETURN: u16 = 0x06;
-    const FOURTH_ARGUMENT: u32 = 40;
-    const SECOND_ARGUMENT: u32 = 24;
     let step = |code, k, skip| libc::sock_filter { code, jt: 0, jf: skip, k };
-    let catch = |call: i64, argument, value| {
+    let catch = |&(call, argument, value): &(i64, u32, u32)| {
         [
             step(LOAD, 0, 0),
             step(SKIP_UNLESS_EQUAL, call.try_into().unwrap(), 3),
@@ -44,12 +50,8 @@ fn install_filter() -> OwnedFd {
             step(RETURN, libc::SECCOMP_RET_USER_NOTIF, 0),
         ]
     };
-    let mut steps = [
-        &catch(libc::SYS_process_madvise, FOURTH_ARGUMENT, libc::MADV_COLLAPSE.cast_unsigned())[..],
-        &catch(libc::SYS_ioctl, SECOND_ARGUMENT, hugepaged_mmshim::abi::IOC_PROMOTE),
-        &[step(RETURN, libc::SECCOMP_RET_ALLOW, 0)],
-    ]
-    .concat();
+    let allow = step(RETURN, libc::SECCOMP_RET_ALLOW, 0);
+    let mut steps = Vec::from_iter(calls.iter().flat_map(catch).chain([allow]));
     let filter =
         libc::sock_fprog { len: steps.len().try_into().unwrap(), filter: steps.as_mut_ptr() };
     // SAFETY: the kernel copies the filter during the call.
@@ -91,18 +93,37 @@ fn supervise(listener: &OwnedFd, shared: &Mutex<Shared>) {
     }
 }
 
+/// Runs `start` in a thread that has the filter.
+fn intercept<T: Send>(
+    calls: &[(i64, u32, u32)],
+    shared: Arc<Mutex<Shared>>,
+    start: impl FnOnce() -> T + Send,
+) -> T {
+    let (listeners, listener) = std::sync::mpsc::channel();
+    thread::spawn(move || supervise(&listener.recv().unwrap(), &shared));
+    let filtered = move || {
+        listeners.send(install_filter(calls)).unwrap();
+        start()
+    };
+    thread::scope(|scope| scope.spawn(filtered).join().unwrap())
+}
+
+/// Runs a command as on a kernel whose `madvise` does not know `MADV_COLLAPSE`.
+pub fn without_madv_collapse(command: &mut Command) -> Output {
+    let shared = Shared { behaviour: Collapses::Fail(Errno::EINVAL), calls: 0 };
+    let calls = [(libc::SYS_madvise, THIRD_ARGUMENT, MADV_COLLAPSE)];
+    intercept(&calls, Arc::new(shared.into()), || command.output().unwrap())
+}
+
 impl Interceptor {
     /// Lets the daemon's probes pass, and counts from then on.
     pub fn start(launch: Launch) -> (Self, Daemon) {
         let shared = Arc::<Mutex<Shared>>::default();
-        let (listeners, listener) = std::sync::mpsc::channel();
-        let supervised = Arc::clone(&shared);
-        thread::spawn(move || supervise(&listener.recv().unwrap(), &supervised));
-        let starting = thread::spawn(move || {
-            listeners.send(install_filter()).unwrap();
-            launch.start()
-        });
-        let daemon = starting.join().unwrap();
+        let calls = [
+            (libc::SYS_process_madvise, FOURTH_ARGUMENT, MADV_COLLAPSE),
+            (libc::SYS_ioctl, SECOND_ARGUMENT, hugepaged_mmshim::abi::IOC_PROMOTE),
+        ];
+        let daemon = intercept(&calls, Arc::clone(&shared), || launch.start());
         shared.lock().unwrap().calls = 0;
         (Self(shared), daemon)
     }

@@ -22,7 +22,7 @@ use std::{env, fs, thread};
 
 pub use daemon::{COUNT_FORKS, Daemon, Launch, public_copy};
 pub use held::held;
-pub use interceptor::{Collapses, Interceptor};
+pub use interceptor::{Collapses, Interceptor, without_madv_collapse};
 pub use kernel::{kernel_version, knows_collapse, splitting_frees};
 pub use memcached::Memcached;
 pub use postgres::Postgres;

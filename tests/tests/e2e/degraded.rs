@@ -1,6 +1,10 @@
 //! Machines that lack something. The daemon sees fixtures, in a mount namespace of its own.
 
-use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, public_copy, splitting_frees};
+use std::process::Command;
+
+use hugepaged_tests::harness::{
+    Daemon, Launch, Subject, eventually, public_copy, splitting_frees, without_madv_collapse,
+};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
@@ -105,4 +109,21 @@ fn out_of_descriptors_it_names_the_limit_and_loses_no_process() {
     let daemon = Launch::on(subjects.iter().map(Subject::pid)).limiting_open_files(80).start();
     assert!(eventually(|| daemon.log().contains("the limit of 80 open files")), "{}", daemon.log());
     subjects.iter().for_each(|subject| assert_eq!(daemon.row(subject.pid())["pid"], subject.pid()));
+}
+
+/// `setarch` has the kernel call itself 2.6, as one with backports has an old number.
+#[test]
+fn the_setup_judges_a_kernel_by_what_it_can_do_and_not_by_its_version() {
+    needs_real_kernel!("setarch");
+    let mut setup = Command::new("setarch");
+    setup.args(["--uname-2.6", "bash", "-c", "uname -r; . scripts/setup.sh; need_kernel"]);
+    setup.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    let backported = setup.output().unwrap();
+    assert!(
+        backported.status.success() && backported.stdout.starts_with(b"2.6."),
+        "{backported:?}"
+    );
+    let lacking = without_madv_collapse(&mut setup);
+    let message = String::from_utf8_lossy(&lacking.stderr);
+    assert!(!lacking.status.success() && message.contains("needs MADV_COLLAPSE"), "{lacking:?}");
 }
