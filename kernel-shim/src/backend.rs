@@ -50,10 +50,13 @@ impl Backend {
         };
         let pmu = options.use_pmu.then(|| probes.record(Probe::Pmu, Pmu::probe(options.events())));
         let topology = Topology::read(Path::new("/"));
+        // The shim scans only private memory.
+        let object_sampler = shim.is_present().then(|| Probes::object_sampler(&ourselves));
         let mut features = Host {
             can_promote: thp.0.is_some(),
             splitting_frees: thp.0.is_some() && probes.failure(Probe::FreeZeroPages).is_none(),
-            clearing_deactivates: sampler.kind() == SamplerKind::Bpf,
+            clearing_deactivates: object_sampler.as_ref().unwrap_or(&sampler).kind()
+                == SamplerKind::Bpf,
             can_override_thp: shim.has(abi::CAP_GOVERN),
             can_reserve: shim.has(abi::CAP_LOOSE_BLOCKS),
             can_move: shim.has(abi::CAP_MOVE | abi::CAP_ANCHOR),
@@ -69,9 +72,6 @@ impl Backend {
             && probes.can_prefault(&ourselves, &features, topology.has_several_nodes());
         let footprints = FootprintReader::new(topology.clone(), !shim.is_present());
         let scanner = Scanner { sampler, footprints, collapses_read_only };
-        // The shim scans only private memory.
-        let object_sampler = (shim.is_present())
-            .then(|| Probes::default().stock_sampler(&ourselves, SamplerChoice::PageIdle));
         let objects = ObjectBackend::new(ourselves, object_sampler);
         let (options, pmu) = (options.clone(), pmu.flatten());
         Ok(Self { options, probes, features, topology, scanner, thp, objects, pmu, shim })

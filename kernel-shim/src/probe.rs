@@ -58,6 +58,14 @@ impl Probes {
         Box::new(PagemapSampler::new(us, page_idle))
     }
 
+    /// For objects beside the shim. `page_idle` comes first, as it too leaves reclaim's view alone.
+    pub(crate) fn object_sampler(us: &Process) -> Box<dyn Sampler> {
+        match PageIdle::probe(us) {
+            Ok(page_idle) => Box::new(PagemapSampler::new(us, Some(page_idle))),
+            Err(_) => Self::default().stock_sampler(us, SamplerChoice::Bpf),
+        }
+    }
+
     /// Growth is followed by cheap accessed bits, and what was made in vain must be freed again.
     pub(crate) fn can_prefault(&mut self, us: &Process, features: &Host, is_numa: bool) -> bool {
         let lacks = |what: &str| Err(Error::Unsupported(what.into()));

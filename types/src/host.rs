@@ -23,8 +23,15 @@ pub struct Host {
     pub can_pool_tables: bool,
     pub can_zero_free_pages: bool,
     pub can_replicate: bool,
-    /// Clearing accessed bits makes pages look unused to reclaim.
+    /// Clearing accessed bits makes pages look unused to reclaim. With the shim, only an object's.
     pub clearing_deactivates: bool,
     /// Whether [`crate::Request::Prefault`] and [`crate::Request::WatchGrowth`] work.
     pub can_prefault: bool,
+}
+
+impl Host {
+    /// Whether the shim samples private memory. Its core does, and also overrides THP modes.
+    pub fn has_shim(&self) -> bool {
+        self.can_override_thp
+    }
 }

@@ -33,7 +33,7 @@ pub(super) fn check(root: &Root<'_>, config: &Config, findings: &mut Findings) -
             check_paging(&backend, findings);
             check_sampling(&backend, config, findings);
             check_shim(root, &backend, config, findings);
-            backend.features.clearing_deactivates
+            backend.sampler() == SamplerKind::Bpf
         }
         Err(error) => {
             let found = error.to_string();

@@ -11,7 +11,11 @@ use crate::context::Context;
 use crate::health::{Health, HealthCondition};
 
 pub fn host(health: &mut Health, cx: &Context, clearing_is_harmful: bool) {
-    let message = "the host is swapping, so sampling waits: it would send hot pages to swap";
+    let message = if cx.backend.is_stock() {
+        "the host is swapping, so sampling waits: it would send hot pages to swap"
+    } else {
+        "the host is swapping, so shared memory and files are not sampled: that would send hot pages to swap"
+    };
     health.set(HealthCondition::Swapping, clearing_is_harmful.then(|| message.into()));
     let message = "the host's THP mode is never, so nothing is promoted; promotion.override_never overrides it";
     let is_blocked =

@@ -200,6 +200,9 @@ impl HostState {
 
     /// Whether clearing the process's accessed bits would have reclaim take its hot pages.
     pub fn clearing_is_harmful(&self, process: &ProcessState) -> bool {
+        if self.kernel.has_shim() && !process.id.is_object() {
+            return false;
+        }
         let is_exposed = || match process.footprint.object {
             Some(ObjectKind::File) => self.headroom.is_reclaiming(&process.cgroups),
             _ => self.headroom.may_be_swapping(&process.cgroups),

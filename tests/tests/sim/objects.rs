@@ -73,6 +73,22 @@ fn a_file_needs_heat_under_every_policy_and_is_not_sampled_during_reclaim() {
 }
 
 #[test]
+fn beside_the_shim_swapping_stops_the_sampling_of_objects_alone() {
+    let mut sim = Sim::new(Settings::default());
+    sim.send(Event::Host(Host {
+        can_promote: true,
+        can_override_thp: true,
+        clearing_deactivates: true,
+        clearing_is_harmful: true,
+        ..Host::default()
+    }));
+    let process = sim.spawn([SimRegion::HOT; 10]);
+    let object = segment(&mut sim, &[SimRegion::HOT; 4]);
+    sim.run(30.0);
+    assert_eq!((sim.huge(process), sim.bytes_in(object, State::HostSwapping)), (10, Bytes::mib(8)));
+}
+
+#[test]
 fn remapping_heeds_the_guards_and_backs_off_where_it_fails() {
     let mut left_behind = SimRegion::bloated(512);
     left_behind.is_pte_mapped = true;
