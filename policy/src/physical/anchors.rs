@@ -74,10 +74,13 @@ impl Anchors {
         }
     }
 
-    /// Evicts the anchors that the new one overlaps.
-    fn insert(&mut self, anchor: Anchor) {
-        let evicted: Vec<Block> = self.within(anchor.blocks()).map(|other| other.first).collect();
+    pub fn evict(&mut self, blocks: Range<Block>) {
+        let evicted: Vec<Block> = self.within(blocks).map(|anchor| anchor.first).collect();
         evicted.iter().for_each(|first| _ = self.0.remove(first));
+    }
+
+    fn insert(&mut self, anchor: Anchor) {
+        self.evict(anchor.blocks());
         self.0.insert(anchor.first, anchor);
         if self.0.len() > MAX_ANCHORS {
             let smallest = self.iter().min_by_key(|anchor| anchor.span.length()).copied();

@@ -44,6 +44,7 @@ impl FrameTask for Coalescer {
         let now = cx.host.now;
         if !cx.plan.anchors.iter().map(Anchor::blocks).eq(self.announced.iter().cloned()) {
             self.announced = cx.plan.anchors.iter().map(Anchor::blocks).collect();
+            self.hand_out_anchors(cx);
             return Some(FrameRequest::Anchor(self.announced.clone()));
         }
         let enrolled =
@@ -157,7 +158,7 @@ impl Coalescer {
         Some(())
     }
 
-    /// One process's new anchor may have evicted another's.
+    /// One process's new anchor may have evicted another's, and so may a 1 GiB page.
     fn hand_out_anchors(&self, cx: &mut FrameContext<'_>) {
         let now = cx.host.now;
         let mut by_owner = BTreeMap::<_, Vec<_>>::new();

@@ -182,7 +182,7 @@ impl PudCollapse {
             return Some(FrameRequest::Count);
         } else {
             let constraints =
-                Constraints { makes_room: true, ..Constraints::on(self.node, cx.host) };
+                Constraints { is_for_page: true, ..Constraints::on(self.node, cx.host) };
             self.evacuation = Evacuation::begin(constraints, cx);
             self.evacuation.iter_mut().for_each(|evacuation| evacuation.may_reclaim = may_reclaim);
             self.end = self.evacuation.is_none().then_some(Err(NO_GIGABYTE));

@@ -9,6 +9,7 @@ use hugepaged_types::{Census, Gigabyte, GigabyteId};
 use super::anchors::Anchors;
 use super::phys_map::PhysMap;
 use crate::interface::{Blocker, Selection};
+use crate::model::GIGABYTE;
 use crate::prelude::*;
 
 /// A count of physical memory serves at least this long, and counting uses at most 5% of a core.
@@ -24,14 +25,15 @@ pub(super) struct Constraints {
     pub node: Option<Node>,
     pub selection: Selection,
     pub drop_cache: bool,
-    /// Each block that is emptied gets filled from the same node, which makes room for the next.
-    pub makes_room: bool,
+    /// It is to be a 1 GiB page. Each block that is emptied then gets filled from the same node,
+    /// which makes room for the next, and smaller anchors make way.
+    pub is_for_page: bool,
 }
 
 impl Constraints {
     pub fn on(node: impl Into<Option<Node>>, host: &HostState) -> Self {
         let selection = host.settings.gigantic.selection;
-        Self { node: node.into(), selection, drop_cache: false, makes_room: false }
+        Self { node: node.into(), selection, drop_cache: false, is_for_page: false }
     }
 
     fn to_copy(self, gigabyte: &Gigabyte) -> Bytes {
@@ -91,6 +93,10 @@ impl Plan {
         self.anchors.within(id.blocks()).next().is_some()
     }
 
+    fn has_small_anchors_only(&self, id: GigabyteId) -> bool {
+        self.anchors.within(id.blocks()).all(|anchor| anchor.span.length() < GIGABYTE)
+    }
+
     pub fn keep_free(&mut self, id: GigabyteId, now: Time) {
         self.kept_until.insert(id, now + KEPT);
     }
@@ -120,8 +126,8 @@ impl Plan {
         let failed = self.failed.get(&id).filter(|failed| now < failed.until);
         (self.is_claimed(id).then_some(Blocker::Reserved))
             .or(Blocker::of(counts))
-            .or_else(|| self.is_anchored(id).then_some(Blocker::Anchored))
             .or(failed.map(|failed| Blocker::Failed(failed.refusal)))
+            .or_else(|| self.is_anchored(id).then_some(Blocker::Anchored))
     }
 
     /// For when [`Self::claim`] has found nothing.
@@ -149,6 +155,7 @@ impl Plan {
         let source = &mut self.census.gigabytes[choice.source.0 as usize];
         *source = Gigabyte { node: source.node, held: Bytes::GIGABYTE, ..Gigabyte::default() };
         self.claimed.insert(choice.source);
+        self.anchors.evict(choice.source.blocks());
         Some(choice)
     }
 
@@ -158,17 +165,25 @@ impl Plan {
         unclaimed(constraints.node).for_each(|(_, g)| *free.entry(g.node).or_default() += g.free);
         let fits = |g: &Gigabyte| constraints.to_copy(g) + g.free <= free[&g.node];
 
-        let sources = self.on(constraints.node).filter(|&(id, counts)| {
-            self.blocker(id, counts, now).is_none() && (constraints.makes_room || fits(counts))
-        });
-        let (source, counts) = sources.min_by_key(|&(id, counts)| match constraints.selection {
-            Selection::Smart => (constraints.to_copy(counts), counts.movable, id),
-            Selection::Sequential => (Bytes::ZERO, Bytes::ZERO, id),
+        let sources =
+            self.on(constraints.node).filter(|&(id, counts)| match self.blocker(id, counts, now) {
+                None => constraints.is_for_page || fits(counts),
+                Some(Blocker::Anchored) => {
+                    constraints.is_for_page && self.has_small_anchors_only(id)
+                }
+                Some(_) => false,
+            });
+        let (source, counts) = sources.min_by_key(|&(id, counts)| {
+            let cost = match constraints.selection {
+                Selection::Smart => (constraints.to_copy(counts), counts.movable),
+                Selection::Sequential => (Bytes::ZERO, Bytes::ZERO),
+            };
+            (self.is_anchored(id), cost, id)
         })?;
 
         let is_tight = !fits(counts);
         let mut targets: Vec<_> = unclaimed(counts.node)
-            .filter(|&(id, g)| id != source && (constraints.makes_room || g.free > Bytes::ZERO))
+            .filter(|&(id, g)| id != source && (constraints.is_for_page || g.free > Bytes::ZERO))
             .collect();
         match constraints.selection {
             // What can never be emptied is filled first, however much room it has.
@@ -220,7 +235,7 @@ mod tests {
     const NOW: Time = Time(Duration::ZERO);
 
     fn constraints(selection: Selection) -> Constraints {
-        Constraints { node: None, selection, drop_cache: false, makes_room: false }
+        Constraints { node: None, selection, drop_cache: false, is_for_page: false }
     }
 
     /// From the MiB in use, and whether one of them is unmovable.

@@ -178,6 +178,24 @@ fn a_gigantic_page_that_was_built_away_from_its_anchor_stays() {
 }
 
 #[test]
+fn a_smaller_anchor_makes_way_for_a_gigantic_page() {
+    let mut settings = enabled();
+    settings.gigantic.enabled = true;
+    let mut sim = Sim::on_shim(settings, Memory::new(&[0; 3]));
+    // Only the second gigabyte can be one page.
+    for block in [0, 1024, 1535] {
+        sim.kernel.memory.blocks[block].unmovable = 1;
+    }
+    let small = lying_in(&mut sim, &[600, 601, 602]);
+    let large = lying_in(&mut sim, &Vec::from_iter((1..512).chain([1100])));
+    sim.run(30.0);
+    assert_eq!(blocks(&sim, small), [600, 601, 602]);
+    sim.change(large, 0..512, |region| region.hot_pages = 512);
+    sim.run(120.0);
+    assert_eq!((sim.gigantic(large), runs(&sim, small)), (1, 1));
+}
+
+#[test]
 fn the_kernel_knows_the_anchors_for_as_long_as_they_last() {
     let mut sim = Sim::on_shim(enabled(), Memory::new(&[0]));
     let id = lying_in(&mut sim, &[2, 9, 7, 3]);

@@ -30,6 +30,10 @@ pub fn squeeze(is_on: bool) {
     std::fs::write("/sys/fs/cgroup/soak/memory.high", if is_on { "120M" } else { "max" }).unwrap();
 }
 
+pub fn why_not_gigantic(giant: &Subject, daemon: &Daemon) -> String {
+    daemon.text(&format!("explain --pid {}", giant.pid())) + &daemon.text("physical")
+}
+
 impl Load {
     pub fn start(length: Duration, seed: u64, daemon: &Daemon) -> Self {
         let redis = Redis::start(true);
@@ -43,9 +47,11 @@ impl Load {
             giant.advise(0..512, libc::MADV_HUGEPAGE);
             giant.order(Order::Touch { regions: 0..512, pages: 512 });
             giant.order(Order::Work(Work::Tap(512)));
-            // It comes before the stress, which may not leave all of it hot for long enough.
-            let explain = || daemon.text(&format!("explain --pid {}", giant.pid()));
-            assert!(eventually(|| giant.gigantic() > Bytes::ZERO), "{}", explain());
+            assert!(
+                eventually(|| giant.gigantic() > Bytes::ZERO),
+                "{}",
+                why_not_gigantic(&giant, daemon)
+            );
             giant
         });
 
@@ -73,6 +79,11 @@ impl Load {
 
     pub fn pid(&self) -> i32 {
         self.subject.pid()
+    }
+
+    /// The process that has room for a 1 GiB page, if the machine has.
+    pub fn giant(&self) -> Option<&Subject> {
+        self.giant.as_ref()
     }
 
     fn is_saving(&self) -> bool {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{env, fmt, fs, thread};
 
 use hugepaged_tests::harness::lab;
-use hugepaged_tests::harness::{Daemon, Launch, eventually, smaps_rollup};
+use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, smaps_rollup};
 use hugepaged_types::Bytes;
 use nix::sys::signal::Signal;
 
@@ -142,6 +142,21 @@ impl Operator {
         assert!(eventually(|| self.answers()), "after {command}");
     }
 
+    /// The random configs may never unmap a 1 GiB page, or leave it time to come back.
+    fn remake_gigantic_page(&mut self, giant: &Subject) {
+        let without = AGGRESSIVE.replace("[gigantic]\nenabled = true", "");
+        for (config, expected) in [(&*without, Bytes::ZERO), (AGGRESSIVE, Bytes::GIGABYTE)] {
+            self.spare();
+            self.daemon.reload(config);
+            let is_done = eventually(|| {
+                failures::aim_at(self.daemon.pid(), self.fails_allocations);
+                self.answers() && giant.gigantic() == expected
+            });
+            self.spare();
+            assert!(is_done, "{}", load::why_not_gigantic(giant, &self.daemon));
+        }
+    }
+
     fn size(&mut self) -> Size {
         self.spare();
         let pid = self.daemon.pid();
@@ -169,6 +184,9 @@ fn soak(length: Duration, seed: u64) {
     assert!(eventually(|| smaps_rollup(load.pid(), "AnonHugePages") > Bytes::ZERO));
     operator.daemon.ctl(&format!("demote --pid {} --max 4M", load.pid()));
     load::squeeze(true);
+    if let Some(giant) = load.giant() {
+        operator.remake_gigantic_page(giant);
+    }
 
     let (started, mut minutes) = (Instant::now(), 0);
     while started.elapsed() < length {
