@@ -114,6 +114,9 @@ fn handle(event: Event, scheduler: &mut Scheduler) {
         }
         Event::Memory(readings) => {
             host.headroom.update(&readings, &host.settings.bloat, &mut out.commands);
+            for process in processes.values().filter(|it| it.requests.has(|_| true)) {
+                host.headroom.carry_over(&process.cgroups, process.requests.memory_to_add());
+            }
             scheduler.announce(Change::MemoryReadings);
             scheduler.run_on_host(|_, cx| update_overrides(cx));
             reschedule_replicators(scheduler);

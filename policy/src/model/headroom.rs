@@ -11,6 +11,8 @@ use crate::interface::{Bloat, Command, Notice, State};
 #[derive(Debug)]
 struct Domain {
     usage: Usage,
+    /// What queued promotions may still add. `usage` can hold a part of it, so it starts no recovery.
+    queued: Bytes,
     stalled: Share,
     is_swapping: bool,
     is_reclaiming: bool,
@@ -55,8 +57,9 @@ impl Headroom {
             let (is_full, is_stalling) =
                 earlier.remove(&id).map_or((false, false), |it| (it.is_full, it.is_stalling));
             let stalled = stalled.unwrap_or_default();
+            let queued = Bytes::ZERO;
             let domain =
-                Domain { usage, stalled, is_swapping, is_reclaiming, is_full, is_stalling };
+                Domain { usage, queued, stalled, is_swapping, is_reclaiming, is_full, is_stalling };
             self.domains.insert(id, domain);
         }
         let vanished = earlier.into_iter().filter(|(_, domain)| domain.is_recovering());
@@ -133,7 +136,9 @@ impl Headroom {
     pub fn room_below_low_watermark(&self, cgroups: &[DomainId], bloat: &Bloat) -> Bytes {
         let room = self.domains_of(cgroups).map(|domain| match domain.usage {
             _ if domain.is_recovering() => Bytes::ZERO,
-            Usage::Limited { used, limit } => bloat.low_watermark.of(limit).saturating_sub(used),
+            Usage::Limited { used, limit } => {
+                bloat.low_watermark.of(limit).saturating_sub(used + domain.queued)
+            }
             Usage::Unlimited => Bytes::UNLIMITED,
             Usage::Unreadable => Bytes::ZERO,
         });
@@ -152,7 +157,7 @@ impl Headroom {
                     if used + Bytes::REGION > ceiling {
                         return Err(State::MemoryPressure);
                     }
-                    let room = ceiling.saturating_sub(used + Bytes::REGION);
+                    let room = ceiling.saturating_sub(used + domain.queued + Bytes::REGION);
                     allowance.tighten(room, State::MemoryPressure);
                 }
                 Usage::Unreadable => allowance.tighten(Bytes::ZERO, State::LimitUnreadable),
@@ -168,6 +173,13 @@ impl Headroom {
     /// Counts memory that we add, until the next reading shows it.
     pub fn charge(&mut self, cgroups: &[DomainId], added: Bytes) {
         self.adjust(cgroups, |used| used + added);
+    }
+
+    /// Counts memory that was charged before the last reading, and has yet to be added.
+    pub fn carry_over(&mut self, cgroups: &[DomainId], queued: Bytes) {
+        for id in with_host(cgroups) {
+            self.domains.entry(id).and_modify(|domain| domain.queued += queued);
+        }
     }
 
     pub fn credit(&mut self, cgroups: &[DomainId], freed: Bytes) {

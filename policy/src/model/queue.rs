@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hugepaged_types::Request;
+use hugepaged_types::{Bytes, Request};
 
 use crate::interface::Cause;
 use crate::time::Time;
@@ -53,6 +53,17 @@ impl RequestQueue {
     pub fn has(&self, is_wanted: impl Fn(Cause) -> bool) -> bool {
         let in_flight = self.in_flight.as_ref().and_then(|request| request.cause);
         self.waiting.iter().map(|&(_, cause)| cause).chain(in_flight).any(is_wanted)
+    }
+
+    /// The most memory that the requests waiting and in flight add.
+    pub fn memory_to_add(&self) -> Bytes {
+        let in_flight = self.in_flight.iter().map(|sent| &sent.request);
+        let added = |request: &Request| match request {
+            Request::Promote(batch) => batch.iter().map(|it| Bytes::pages(it.max_holes)).sum(),
+            Request::Prefault(regions) => Bytes::REGION * regions.len() as u64,
+            _ => Bytes::ZERO,
+        };
+        self.waiting.iter().map(|(request, _)| request).chain(in_flight).map(added).sum()
     }
 
     /// How long the request in flight has taken.

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use hugepaged_policy::{AddedRss, Event, Pause, ProcessSettings, RuleBudget, Settings, State};
-use hugepaged_tests::sim::{Sim, SimRegion};
-use hugepaged_types::{Bytes, Share};
+use hugepaged_policy::{
+    Action, AddedRss, Event, Pause, ProcessSettings, RuleBudget, Settings, State,
+};
+use hugepaged_tests::sim::{CGROUP, Sim, SimRegion};
+use hugepaged_types::{Bytes, DomainId, MemoryReading, Share, Usage};
 
 fn gaps_between_attempts(sim: &Sim) -> Vec<Duration> {
     let mut times: Vec<_> = sim.attempts().iter().map(|(time, ..)| *time).collect();
@@ -55,18 +57,48 @@ fn added_rss_stops_regions_with_holes_but_not_full_ones() {
     assert_eq!(sim.bytes_in(id, State::AddedRss), Bytes::pages(54u64 * 470));
 }
 
+fn eager() -> ProcessSettings {
+    ProcessSettings {
+        min_resident: Share::NONE,
+        max_added_rss: AddedRss::Bytes(Bytes::UNLIMITED),
+        ..Default::default()
+    }
+}
+
 #[test]
 fn eager_promotion_stops_at_a_cgroups_high_watermark() {
     let mut sim = Sim::new(Settings::default());
     sim.kernel.cgroup_limit = Bytes::mib(200);
-    let eager = ProcessSettings {
-        min_resident: Share::NONE,
-        max_added_rss: AddedRss::Bytes(Bytes::UNLIMITED),
-        ..Default::default()
-    };
-    let id = sim.spawn_with(eager, true, [SimRegion::new(64, 64); 400]);
+    let id = sim.spawn_with(eager(), true, [SimRegion::new(64, 64); 400]);
     sim.run(60.0);
     let resident = sim.kernel.processes[&id].resident();
+    assert!((Bytes::mib(160)..=Bytes::mib(170)).contains(&resident), "{resident}");
+}
+
+#[test]
+fn a_reading_that_precedes_the_queued_promotions_does_not_free_their_room() {
+    let mut sim = Sim::new(Settings::default());
+    let limit = Bytes::mib(200);
+    sim.kernel.cgroup_limit = limit;
+    let id = sim.spawn_with(eager(), true, [SimRegion::new(64, 64); 400]);
+    for _ in 0..20_000 {
+        sim.run(0.001);
+        // The simulator carries a batch out at once, and a kernel one region at a time.
+        let used = Bytes::pages(400 * 64 + 448 * sim.attempts().len() as u64);
+        let reading = |domain, usage| MemoryReading {
+            domain,
+            usage,
+            stalled: None,
+            is_swapping: false,
+            is_reclaiming: false,
+        };
+        sim.send(Event::Memory(vec![
+            reading(DomainId::HOST, Usage::Unlimited),
+            reading(CGROUP, Usage::Limited { used, limit }),
+        ]));
+    }
+    let resident = sim.resident(id);
+    assert_eq!(sim.actions(Action::Demote), []);
     assert!((Bytes::mib(160)..=Bytes::mib(170)).contains(&resident), "{resident}");
 }
 
