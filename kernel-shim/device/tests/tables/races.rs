@@ -43,8 +43,9 @@ const WORKERS: [(Worker, usize); 6] = [
     (read_directly, 50),
 ];
 
-/// Runs each worker on a thread of a child, for at least its number of steps, while all the child's
-/// tables change node at least `least_passes` times.
+/// Runs each worker on a thread of a child, for at least its number of steps, during at least
+/// `least_passes` over the child's tables. A busy table stays, so it goes on until each level has
+/// had half as many moves.
 fn race(least_passes: usize, workers: &[(Worker, usize)]) {
     race_with(least_passes, workers, |_, _, _| Ok(()));
 }
@@ -69,7 +70,7 @@ fn race_with(
 ) {
     let lab = Tables::enter();
     let without_the_child = lab.settled_counts();
-    let (mut enough, mut announce) = io::pipe().unwrap();
+    let (mut enough, announce) = io::pipe().unwrap();
     let child = Child::spawn(|_| {
         let may_stop = &AtomicBool::new(false);
         thread::scope(|scope| {
@@ -88,10 +89,14 @@ fn race_with(
     });
 
     let mut moved = [0; MOVABLE_LEVELS.len()];
-    let (mut passes, give_up) = (0, Instant::now() + PATIENCE);
+    let has_moved_enough = |moved: &[usize]| moved[1..].iter().all(|&it| it >= least_passes / 2);
+    let (mut passes, mut announce, give_up) = (0, Some(announce), Instant::now() + PATIENCE);
     for node in (0..=lab.far).cycle() {
-        assert!(Instant::now() < give_up, "gave up after {passes} passes");
-        if passes == least_passes {
+        assert!(Instant::now() < give_up, "gave up after {passes} passes, which moved {moved:?}");
+        if passes >= least_passes
+            && has_moved_enough(&moved)
+            && let Some(mut announce) = announce.take()
+        {
             announce.write_all(&[0]).unwrap();
         }
         match before_pass(&lab, &child, passes).and_then(|()| pass(&lab, &child, node, &mut moved))
@@ -103,7 +108,7 @@ fn race_with(
     }
     child.join();
     println!("{passes} passes moved {moved:?} tables of each level");
-    assert!(moved[1..].iter().all(|&tables| tables >= least_passes / 2), "{moved:?}");
+    assert!(has_moved_enough(&moved), "{moved:?}");
     lab.await_counts(&without_the_child);
 }
 

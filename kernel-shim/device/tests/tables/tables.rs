@@ -94,16 +94,25 @@ impl Tables {
         self.migrate(process, &[migration(level, addr, node)])[0]
     }
 
-    /// Moves all that can move, in a process that holds still, and returns how many did.
+    /// Moves all that can move, in a process whose tables stay, and returns how many did. The shim
+    /// waits only 10 ms for a lock, so a table is `Busy` while a thread faults for longer.
     #[track_caller]
     pub fn gather(&self, process: &Process, node: i16) -> usize {
         let census = self.census(process);
-        let items: Vec<_> =
-            census.iter().filter(|it| it.table.flags & abi::TABLE_UNMOVABLE == 0).collect();
-        let outcomes = self.migrate(process, &Vec::from_iter(items.iter().map(|it| it.to(node))));
-        let arrived = |status| matches!(status, Status::Done | Status::AlreadyThere);
-        assert!(outcomes.iter().all(|&(status, _)| arrived(status)), "{outcomes:?}");
-        outcomes.iter().map(|&(_, moved)| usize::from(moved)).sum()
+        let movable = census.iter().filter(|it| it.table.flags & abi::TABLE_UNMOVABLE == 0);
+        let (mut items, mut total) = (Vec::from_iter(movable.map(|it| it.to(node))), 0);
+        wait_until("no table is busy", || {
+            let mut outcomes = self.migrate(process, &items).into_iter();
+            items.retain(|item| {
+                let (status, moved) = outcomes.next().unwrap();
+                let expected = [Status::Done, Status::AlreadyThere, Status::Busy];
+                assert!(expected.contains(&status), "{status:?}: {item:?}");
+                total += usize::from(moved);
+                status == Status::Busy
+            });
+            items.is_empty()
+        });
+        total
     }
 
     /// `PageTables` on each node, less the test's own, once earlier tables have been freed.
