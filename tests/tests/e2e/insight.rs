@@ -3,7 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use hugepaged_tests::harness::{Daemon, Launch, Subject, eventually, program, splitting_frees};
+use hugepaged_tests::harness::{
+    Daemon, Launch, Subject, eventually, lab, program, splitting_frees,
+};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::{Order, Work};
 use hugepaged_types::Bytes;
@@ -27,9 +29,11 @@ fn doctor_agrees_with_the_kernel_and_changes_nothing() {
         findings.iter().find(|finding| finding["topic"] == topic).unwrap()["level"] == "ok"
     };
     let thp = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap();
+    let has_every_layer =
+        fs::exists("/dev/mmshim").unwrap() && lab::kernel().as_deref() != Some("shim-core");
     assert_eq!(
         ["promotion", "recovery", "shim", "thp"].map(is_ok),
-        [true, splitting_frees(), fs::exists("/dev/mmshim").unwrap(), thp.contains("[madvise]")]
+        [true, splitting_frees(), has_every_layer, thp.contains("[madvise]")]
     );
     assert!(
         findings.iter().all(|finding| (finding["level"] == "ok") == finding["advice"].is_null())
