@@ -172,8 +172,9 @@ impl ObjectBackend {
         max_age: Duration,
         scanner: &Scanner,
     ) -> Result<(Vec<ObjectMapping>, Footprint)> {
-        let (mappings, vcpus) = if let Some(sampler) = &self.sampler {
-            sampler.vmas(process).map(|vmas| (vmas.objects(), vmas.vcpus))?
+        let (mappings, vcpus) = if self.sampler.is_some() {
+            // The objects' keys come from procfs. BPF's would not match, as they have a generation.
+            process.smaps.read(process.thread()).map(|vmas| (vmas.objects(), vmas.vcpus))?
         } else {
             let map = scanner.vma_map(process, max_age)?;
             (map.objects.clone(), map.vcpus)
