@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::time::SystemTime;
 
-use hugepaged_tests::harness::{Daemon, Subject, lab};
+use hugepaged_tests::harness::{Daemon, PageCache, Subject, eventually, lab};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::{Mapped, Order};
 use hugepaged_types::Bytes;
@@ -78,30 +78,51 @@ fn case_38_only_the_hot_part_of_a_file_or_of_code_is_promoted() {
     }
 }
 
-#[test]
-fn case_38_nothing_is_read_or_written_back_for_a_promotion() {
-    needs_real_kernel!();
-    let file = clean_file(6);
+/// False if the host flushed or reclaimed its page cache meanwhile, which voids the experiment.
+fn dirty_and_evicted_regions_are_left_alone() -> bool {
+    let (control, file) = (clean_file(1), clean_file(6));
+    // With many dirty pages on the host, as after a build, the flusher would start at once.
+    nix::unistd::syncfs(file.as_file()).unwrap();
     let evict = PosixFadviseAdvice::POSIX_FADV_DONTNEED;
     posix_fadvise(file.as_file(), 1 << 20, 1 << 20, evict).unwrap();
+    // The daemon does not know the control, and the flusher takes the older dirty file first.
+    control.as_file().write_all_at(b"dirty", 0).unwrap();
     file.as_file().write_all_at(b"dirty", Bytes::regions(2u64).0 - 4096).unwrap();
     let mut subject = reader(&file, 6, Mapped::ReadOnly);
     subject.adopt(0..6, 128);
     subject.heat(0..6);
     let daemon = Daemon::managing(&subject, "");
     if is_reported_as_file(&daemon, &subject, Mapped::ReadOnly, Bytes::mib(1)) {
-        return;
+        return true;
     }
-    daemon.wait_for_pmds(&subject, 4);
-    for state in ["not-cached", "dirty"] {
-        daemon.wait_for_state(subject.pid(), state, Bytes::pages(128u16));
+    let cache = PageCache { cached: Bytes::mib(11), is_dirty: true };
+    let was_reclaimed = || PageCache::of(file.as_file()).cached < cache.cached;
+    let observe = || {
+        let states = ["not-cached", "dirty"].map(|state| daemon.bytes_in(subject.pid(), state));
+        let are_reported = states.map(|bytes| bytes >= Bytes::pages(128u16));
+        (are_reported, subject.pmd_mapped(), PageCache::of(file.as_file()))
+    };
+    let expected = ([true; 2], Bytes::mib(8), cache);
+    eventually(|| observe() == expected || PageCache::of(file.as_file()) != cache);
+    let seen = observe();
+    if was_reclaimed() || !PageCache::of(control.as_file()).is_dirty {
+        return false;
     }
-    let io = procfs::process::Process::new(daemon.pid()).unwrap().io().unwrap();
-    assert!(Bytes(io.read_bytes) < Bytes::mib(1), "{io:?}");
-    assert_eq!(subject.pmd_mapped(), Bytes::mib(8));
+    assert_eq!(seen, expected);
 
     file.as_file().sync_all().unwrap();
-    daemon.wait_for_pmds(&subject, 5);
+    let is_promoted = || subject.pmd_mapped() == Bytes::mib(10);
+    assert!(eventually(|| is_promoted() || was_reclaimed()), "the clean region was not promoted");
+    is_promoted()
+}
+
+#[test]
+fn case_38_nothing_is_read_or_written_back_for_a_promotion() {
+    needs_real_kernel!();
+    assert!(
+        (0..5).any(|_| dirty_and_evicted_regions_are_left_alone()),
+        "the host flushed or reclaimed the file each time"
+    );
 }
 
 #[test]
