@@ -27,16 +27,19 @@ fn case_30_a_full_node_evicts_nothing_for_a_promotion_and_the_other_goes_on() {
     let _settings = Setting::new(BALANCING, "0");
     // Large per-CPU lists would hand their pages back later, and the node would be full no more.
     let _short_lists = Setting::new("/proc/sys/vm/percpu_pagelist_high_fraction", "100000");
+    // So would a boosted watermark, when kswapd lowers it again.
+    let _no_boost = Setting::new("/proc/sys/vm/watermark_boost_factor", "0");
     let mut on_full = Subject::under_numactl("--membind=1");
     on_full.order(Order::Reserve { regions: 8 });
     on_full.fill(0..8, 512);
-    // It spills over to node 0 once node 1 is at its watermark.
+    // It spills over to node 0 once node 1 is at its watermark. MemFree omits the per-CPU lists.
     let mut filler = Subject::under_numactl("--preferred=1");
-    let regions = lab::node_meminfo(1, "MemFree").whole_regions();
+    let regions = lab::node_meminfo(1, "MemFree").whole_regions() + 64;
     filler.order(Order::Reserve { regions });
     filler.order(Order::DisableThp(true));
     filler.advise(0..regions, libc::MADV_POPULATE_WRITE);
     filler.order(Order::Lock(0..regions));
+    assert!(pages_on(&filler, 0) >= 512, "node 1 had room for the whole filler");
     let on_other = Subject::under_numactl("--membind=0").with_hot_arena(8);
     on_full.heat(0..8);
 
