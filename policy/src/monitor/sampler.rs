@@ -291,17 +291,19 @@ enum Need {
 
 fn need(record: &RegionRecord, access: Access, criteria: &Criteria, settings: &Sampling) -> Need {
     let Sampling { window, hot_pages, .. } = *settings;
+    let age = criteria.now.since(record.cleared_at.time());
     let is_in_doubt = match (record.is_hot(), access) {
         (None, _) => true,
         _ if record.lacks_proof(criteria) || record.hotness == Some(Hotness::Presumed) => true,
         // Bits only accumulate, so they bound what any window since would have shown.
         (Some(false), Access::Touched(pages)) if pages < hot_pages => return Need::None,
         (Some(false), Access::Touched(pages)) => {
-            let age = criteria.now.since(record.cleared_at.time());
             let hot_by_now = f64::from(hot_pages) * age.div_duration_f64(window);
             f64::from(pages) >= hot_by_now.min(0.9 * f64::from(record.resident))
         }
         (Some(true), Access::Touched(pages)) => pages < hot_pages,
+        // No scan will correct this verdict, so a later window confirms it.
+        _ if record.hotness == Some(Hotness::ColdOnce) => age >= window * FRESH_WINDOWS,
         (Some(_), _) => false,
     };
     if is_in_doubt { Need::InDoubt } else { Need::Routine }

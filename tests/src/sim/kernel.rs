@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hugepaged_policy::Time;
 use hugepaged_types::{
-    ActionResult, Bytes, Failure, FrameReply, FrameRequest, Measurement, PAGES_PER_REGION,
+    Access, ActionResult, Bytes, Failure, FrameReply, FrameRequest, Measurement, PAGES_PER_REGION,
     PartialPages, Placement, ProcessId, PromotionRequest, Refusal, Region, Reply, Request, Share,
     WalkUnit, ZeroCount,
 };
@@ -37,6 +37,8 @@ pub struct Kernel {
     pub host_stall: Share,
     pub cgroup_swaps: bool,
     pub is_reclaiming: bool,
+    /// With page_idle, only a window shows accessed bits.
+    pub scans_read_bits: bool,
     random: fastrand::Rng,
     pub pages_searched: usize,
     pub pages_audited: usize,
@@ -61,6 +63,7 @@ impl Default for Kernel {
             host_stall: Share::NONE,
             cgroup_swaps: false,
             is_reclaiming: false,
+            scans_read_bits: true,
             random: fastrand::Rng::with_seed(1),
             pages_searched: 0,
             pages_audited: 0,
@@ -106,7 +109,10 @@ impl Kernel {
             }
             Request::Scan { from, limit } => {
                 self.scans += 1;
-                let scan = process.scan(*from, *limit, now);
+                let mut scan = process.scan(*from, *limit, now);
+                if !self.scans_read_bits {
+                    scan.regions.iter_mut().for_each(|sample| sample.access = Access::NotRead);
+                }
                 (scan.regions.len(), READ_COST, Reply::Scanned(scan))
             }
             Request::ClearAccessed(regions) | Request::ClearAccessedNoSplit(regions) => {

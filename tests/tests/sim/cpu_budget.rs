@@ -121,3 +121,21 @@ fn no_debt_delays_a_lone_process_past_its_steady_interval() {
     run(&mut sim, 100, Duration::from_secs(1), &[]);
     assert!(run(&mut sim, 100, Duration::from_secs(1), &[]) >= 0.19);
 }
+
+#[test]
+fn with_page_idle_a_pause_in_the_first_window_does_not_leave_hot_memory_cold_in_debt() {
+    let mut sim = Sim::new(Settings::default());
+    sim.kernel.scans_read_bits = false;
+    sim.send(Event::CpuUsed(Duration::from_secs(10)));
+    let id = sim.spawn([SimRegion::COLD; 200]);
+    while sim.bytes_in(id, State::Cold) < Bytes::mib(400) {
+        sim.run(0.1);
+    }
+    sim.change(id, 0..8, |region| region.hot_pages = 512);
+    sim.run(20.0);
+    assert_eq!(sim.huge(id), 8);
+
+    let cleared = sim.kernel.regions_cleared;
+    sim.run(100.0);
+    assert!(sim.kernel.regions_cleared - cleared < 50, "cold memory is sampled again and again");
+}

@@ -28,6 +28,8 @@ const DEMOTED_DELAY: Duration = Duration::from_secs(600);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Hotness {
     Cold,
+    /// One cold window may be a pause of the program.
+    ColdOnce,
     /// One hot window may be a single pass over the data, such as loading it.
     Unconfirmed,
     Hot,
@@ -37,10 +39,15 @@ pub(crate) enum Hotness {
 }
 
 impl Hotness {
+    fn first(was_hot: bool) -> Self {
+        if was_hot { Self::Unconfirmed } else { Self::ColdOnce }
+    }
+
     fn after(self, was_hot: bool) -> Self {
         match (self, was_hot) {
-            (Self::Cold | Self::Unconfirmed, false) => Self::Cold,
-            (Self::Cold, true) | (Self::Hot, false) => Self::Unconfirmed,
+            (Self::Cold | Self::ColdOnce, false) => Self::Cold,
+            (Self::Unconfirmed, false) => Self::ColdOnce,
+            (Self::Cold | Self::ColdOnce, true) | (Self::Hot, false) => Self::Unconfirmed,
             (Self::Unconfirmed, true) | (Self::Hottest, false) | (Self::Presumed, _) => Self::Hot,
             (Self::Hot | Self::Hottest, true) => Self::Hottest,
         }
@@ -199,7 +206,8 @@ impl RegionRecord {
             self.coverage = earlier.midpoint(touched);
         }
         let was_cold = self.is_hot() == Some(false);
-        self.hotness = Some(self.hotness.unwrap_or(Hotness::Cold).after(touched >= hot_pages));
+        let was_hot = touched >= hot_pages;
+        self.hotness = Some(self.hotness.map_or(Hotness::first(was_hot), |it| it.after(was_hot)));
         // A search for bloat may have spared it for being hot.
         if self.is_huge() && !was_cold && self.is_hot() == Some(false) {
             self.is_searched = false;
@@ -237,7 +245,7 @@ impl RegionRecord {
     /// `None` before the first window, and while one hot window awaits confirmation.
     pub fn is_hot(&self) -> Option<bool> {
         match self.hotness? {
-            Hotness::Cold => Some(false),
+            Hotness::Cold | Hotness::ColdOnce => Some(false),
             Hotness::Unconfirmed => None,
             Hotness::Hot | Hotness::Hottest | Hotness::Presumed => Some(true),
         }
