@@ -95,15 +95,15 @@ fn charges_locks_and_age_follow_the_data_between_cgroups() {
         let accounts = || {
             parties.map(|(child, area, cgroup)| {
                 let fields = ["Rss", "Referenced", "LazyFree", "AnonHugePages", "Private_Dirty"];
-                let charged = (cgroup.usage(), cgroup.stat("anon_thp"));
                 (
                     fields.map(|field| child.pages(area, field)),
                     soft_dirty_pages(child, area),
-                    charged,
+                    cgroup.stat("anon_thp"),
                 )
             })
         };
         let (before, mlocked) = (accounts(), meminfo_pages("Mlocked"));
+        let charges = cgroups.each_ref().map(Cgroup::usage);
         let vacated = frames_of(&locker, &locked);
 
         let item = region_to(&locked, block);
@@ -112,6 +112,11 @@ fn charges_locks_and_age_follow_the_data_between_cgroups() {
         assert_fills_block(&locker, &locked, block);
         assert_eq!(frames_of(&idler, &lazy), vacated);
         assert_eq!((accounts(), meminfo_pages("Mlocked")), (before, mlocked));
+        for (cgroup, charge) in cgroups.iter().zip(charges) {
+            // Each of the two CPUs charges up to 64 pages ahead, and gives them back at any time.
+            let usage = cgroup.usage();
+            assert!(usage.abs_diff(charge) <= 2 * 64 * PAGE, "{usage} bytes after {charge}");
+        }
 
         let states = [STATE & !KPF_IDLE, KPF_LRU | KPF_IDLE];
         for ((child, area, cgroup), state) in parties.into_iter().zip(states) {

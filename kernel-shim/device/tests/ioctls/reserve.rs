@@ -179,7 +179,10 @@ fn a_full_reserve_yields_before_swap_and_causes_no_oom_kill() {
     area.advise(area.all(), libc::MADV_POPULATE_WRITE);
 
     assert_eq!(vmstat("oom_kill"), kills);
-    assert_eq!((vmstat("thp_reserve_shrink") - shrunk) * REGION, held - held_pages());
+    // kswapd can still be freeing blocks between the two readings.
+    wait_until("every freed block is counted", || {
+        (vmstat("thp_reserve_shrink") - shrunk) * REGION == held - held_pages()
+    });
     assert!(
         (held / 2..held - 64 * REGION).contains(&held_pages()),
         "{} of {held} pages are left",
