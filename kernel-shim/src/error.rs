@@ -49,6 +49,12 @@ impl Error {
         self.io_kind() == Some(io::ErrorKind::PermissionDenied)
     }
 
+    /// A lack of descriptors or memory, which says nothing about the file or process that was asked for.
+    pub fn is_shortage(&self) -> bool {
+        matches!(self, Self::File { cause, .. } | Self::Call { cause, .. }
+            if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)))
+    }
+
     pub fn is_not_found(&self) -> bool {
         self.io_kind() == Some(io::ErrorKind::NotFound)
     }

@@ -10,7 +10,7 @@ use crate::process::identity::Identity;
 use crate::thp::interleave::NodeDeficits;
 use crate::{Error, Process, Result};
 
-/// Kept for clients and for reading procfs, where a failure would make a live process look gone.
+/// Kept for clients and for reading procfs.
 const SPARE_DESCRIPTORS: u64 = 256;
 
 #[derive(Debug)]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -100,10 +100,13 @@ impl CmdlineRead {
     }
 }
 
-pub fn membership(pid: i32) -> Membership {
-    Membership::parse(&spell_invalid_bytes(
-        &fs::read(format!("/proc/{pid}/cgroup")).unwrap_or_default(),
-    ))
+/// `None` if it cannot be read now. To take that for no cgroup would lift the process's limit.
+pub fn membership(pid: i32) -> Option<Membership> {
+    match fs::read(format!("/proc/{pid}/cgroup")) {
+        // A kernel without cgroups has no such file.
+        Err(error) if error.kind() != ErrorKind::NotFound => None,
+        text => Some(Membership::parse(&spell_invalid_bytes(&text.unwrap_or_default()))),
+    }
 }
 
 #[derive(Default)]
@@ -145,7 +148,7 @@ impl Describer {
         let comm = fs::read(format!("/proc/{}/comm", stat.pid)).ok()?;
         let exe = fs::read_link(path("exe")).unwrap_or_default();
         let exe = exe.as_os_str().as_bytes();
-        let membership = membership(tid);
+        let membership = membership(tid)?;
         let uid = fs::metadata(path("")).ok()?.uid();
         Some(Description {
             info: ProcessInfo {

@@ -7,8 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::time::{Duration, Instant};
 
+use hugepaged_kernel::{Error, Identity};
 use nix::time::ClockId;
 use nix::unistd::Pid;
+use procfs::process::Stat;
 
 /// A process is busy while it uses a hundredth of a core, and for this long after.
 const BUSY_HOLD_TIME: Duration = Duration::from_secs(5);
@@ -67,6 +69,15 @@ pub struct Listing(BTreeMap<i32, Listed>);
 pub fn pids() -> impl Iterator<Item = i32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// A process that cannot be read for a lack of descriptors has not exited, so it joins `unchanged`.
+pub fn read_stat(pid: i32, unchanged: &mut BTreeSet<i32>) -> Option<Stat> {
+    let stat = Identity::read_stat(pid);
+    if stat.as_ref().is_err_and(Error::is_shortage) {
+        unchanged.insert(pid);
+    }
+    stat.ok()
 }
 
 /// Of all the process's threads. This needs no privilege, and takes no lock of its memory.

@@ -225,13 +225,16 @@ impl Scanner {
     }
 
     fn scan(&mut self) -> Scan {
-        let (due, unchanged) = self.list();
+        let (due, mut unchanged) = self.list();
+        let mut stats = match &mut self.tree {
+            Some(tree) => tree.update(&mut unchanged, self.claims.as_ref()),
+            None => due.iter().filter_map(|&pid| listing::read_stat(pid, &mut unchanged)).collect(),
+        };
+        for unread in due.into_iter().filter(|pid| unchanged.contains(pid)) {
+            self.listing.read_next(unread);
+        }
         let mut earlier: HashMap<_, _> =
             self.known.extract_if(|pid, _| !unchanged.contains(pid)).collect();
-        let mut stats = match &mut self.tree {
-            Some(tree) => tree.update(&unchanged, self.claims.as_ref()),
-            None => due.into_iter().filter_map(|pid| Identity::read_stat(pid).ok()).collect(),
-        };
         let all_exited = self.tree.as_ref().is_some_and(ProcessTree::has_ended);
         let oldest = self.tree.as_mut().and_then(ProcessTree::watch_oldest);
         let has_left_stderr = self.tree.as_mut().is_some_and(ProcessTree::has_left_stderr);
@@ -306,7 +309,8 @@ impl Scanner {
     fn refresh(&mut self, known: &mut KnownProcess, stat: Stat, changes: &mut Vec<Change>) {
         let is_due = known.description.as_ref().is_none_or(|(description, read_at)| {
             known.comm != stat.comm
-                || description.membership != description::membership(Identity::thread_of(&stat))
+                || description::membership(Identity::thread_of(&stat))
+                    .is_none_or(|now| now != description.membership)
                 || !self.describer.has_all_variables(&description.info.env)
                 || known.found_at.elapsed() < STARTUP_PERIOD
                 || read_at.elapsed() > DESCRIPTION_MAX_AGE

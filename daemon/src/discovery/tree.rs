@@ -13,6 +13,7 @@ use procfs::process::{Stat, StatFlags};
 
 use super::descendants::Descendants;
 use super::description::Description;
+use super::listing;
 use crate::launch::stderr;
 
 /// A PID and its start time, which together name one process for good.
@@ -143,10 +144,10 @@ impl ProcessTree {
     }
 
     /// Brings the members up to date, and claims them. Returns those that it has read, which are
-    /// all but the `unchanged`.
+    /// all but the `unchanged`. Those that cannot be read now join the `unchanged`.
     pub(super) fn update(
         &mut self,
-        unchanged: &BTreeSet<i32>,
+        unchanged: &mut BTreeSet<i32>,
         claims: Option<&Claims>,
     ) -> Vec<Stat> {
         let mut living = self.visit(unchanged);
@@ -168,10 +169,12 @@ impl ProcessTree {
     }
 
     /// The members that still live, and the descendants that forks and lists of children name.
-    fn visit(&mut self, unchanged: &BTreeSet<i32>) -> BTreeMap<i32, Stat> {
+    fn visit(&mut self, unchanged: &mut BTreeSet<i32>) -> BTreeMap<i32, Stat> {
         self.descendants.update(&BTreeSet::new());
-        let alive = |pid| Identity::read_stat(pid).ok().filter(|it| !is_us(it) && !has_exited(it));
-        let members = self.pids().filter(|pid| !unchanged.contains(pid)).filter_map(alive);
+        let due: Vec<_> = self.pids().filter(|pid| !unchanged.contains(pid)).collect();
+        let mut alive =
+            |pid| listing::read_stat(pid, unchanged).filter(|it| !is_us(it) && !has_exited(it));
+        let members = due.into_iter().filter_map(&mut alive);
         let mut unvisited: Vec<_> = members.filter(|it| self.has((it.pid, it.starttime))).collect();
         let others = self.descendants.pids().iter().filter(|pid| !self.members.contains_key(pid));
         let forked: Vec<_> = others.filter_map(|&pid| alive(pid)).collect();
@@ -211,14 +214,14 @@ mod tests {
         let (children, mut tree) = ([start(), start()], ProcessTree::follow());
         let pids = children.each_ref().map(|child| child.id().cast_signed());
         pids.iter().for_each(|&pid| tree.add_running(pid, None).unwrap());
-        let unchanged = BTreeSet::from([pids[0]]);
-        let read = tree.update(&unchanged, None);
+        let mut unchanged = BTreeSet::from([pids[0]]);
+        let read = tree.update(&mut unchanged, None);
         assert_eq!(Vec::from_iter(read.iter().map(|stat| stat.pid)), [pids[1]]);
 
         children.into_iter().for_each(|mut child| _ = child.wait().unwrap());
-        assert!(tree.update(&unchanged, None).is_empty());
+        assert!(tree.update(&mut unchanged, None).is_empty());
         assert_eq!(Vec::from_iter(tree.pids()), [pids[0]]);
-        tree.update(&BTreeSet::new(), None);
+        tree.update(&mut BTreeSet::new(), None);
         assert!(tree.has_ended());
     }
 }

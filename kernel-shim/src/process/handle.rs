@@ -40,8 +40,10 @@ impl Process {
         };
         let thread = Identity::live_thread(pid);
         let pagemap = Pagemap::open(thread);
-        if Identity::read(pid).ok() != Some(identity) {
-            return Err(Error::Gone);
+        match Identity::read(pid) {
+            Ok(current) if current == identity => {}
+            Err(error) if error.is_shortage() => return Err(error),
+            _ => return Err(Error::Gone),
         }
         Ok(Self {
             pid,

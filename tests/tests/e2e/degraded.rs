@@ -1,6 +1,7 @@
 //! Machines that lack something. The daemon sees fixtures, in a mount namespace of its own.
 
 use std::process::Command;
+use std::time::Duration;
 
 use hugepaged_tests::harness::{
     Daemon, Launch, Subject, eventually, public_copy, splitting_frees, without_madv_collapse,
@@ -109,6 +110,27 @@ fn out_of_descriptors_it_names_the_limit_and_loses_no_process() {
     let daemon = Launch::on(subjects.iter().map(Subject::pid)).limiting_open_files(80).start();
     assert!(eventually(|| daemon.log().contains("the limit of 80 open files")), "{}", daemon.log());
     subjects.iter().for_each(|subject| assert_eq!(daemon.row(subject.pid())["pid"], subject.pid()));
+}
+
+#[test]
+fn a_process_that_cannot_be_read_for_a_while_has_not_exited() {
+    needs_real_kernel!("prlimit");
+    let subject = Subject::hot(4);
+    let mut daemon = Daemon::managing(&subject, "promotion.policy = 'off'");
+    daemon.wait_for_scans([subject.pid()]);
+    let pid = daemon.pid().to_string();
+    let limit_open_files = |limit: u32| {
+        let arguments = ["--pid", &pid, &format!("--nofile={limit}:")];
+        assert!(Command::new("prlimit").args(arguments).status().unwrap().success());
+    };
+
+    limit_open_files(0);
+    // Nothing can ask the daemon meanwhile. Discovery reads the process at least twice a second.
+    std::thread::sleep(Duration::from_secs(2));
+    assert!(!daemon.has_exited(), "{}", daemon.log());
+    limit_open_files(1024);
+    daemon.reload("");
+    daemon.wait_for_huge(&subject, 4);
 }
 
 /// `setarch` has the kernel call itself 2.6, as one with backports has an old number.
