@@ -61,6 +61,18 @@ pub fn eventually(mut condition: impl FnMut() -> bool) -> bool {
     true
 }
 
+/// A collapse fails with `EAGAIN` while the host's compaction holds one of the pages. A real pin
+/// outlasts these attempts.
+pub fn outwait_compaction<T>(mut collapse: impl FnMut() -> T, is_held: impl Fn(&T) -> bool) -> T {
+    for _ in 0..20 {
+        match collapse() {
+            outcome if is_held(&outcome) => thread::sleep(Duration::from_millis(50)),
+            outcome => return outcome,
+        }
+    }
+    collapse()
+}
+
 /// For the kernel's own background work, which gives no sign that it is done.
 pub fn let_the_kernel_settle() {
     thread::sleep(Duration::from_secs(3));

@@ -4,7 +4,9 @@ use std::path::Path;
 use std::thread::available_parallelism;
 
 use hugepaged_kernel::{Backend, Cancel, Options, SamplerChoice, SamplerKind, Target};
-use hugepaged_tests::harness::{Subject, eventually, smaps_rollup, splitting_frees};
+use hugepaged_tests::harness::{
+    Subject, eventually, outwait_compaction, smaps_rollup, splitting_frees,
+};
 use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
 use hugepaged_types::{
@@ -71,11 +73,17 @@ impl Bench {
         regions: impl IntoIterator<Item = u64>,
         max_holes: u16,
     ) -> Vec<Result<u16, Refusal>> {
-        let orders = regions.into_iter().map(|index| order(index, max_holes));
-        let Reply::Promoted(results) = self.ask(Request::Promote(orders.collect())) else {
-            panic!()
+        let send = |orders| -> Vec<_> {
+            let Reply::Promoted(results) = self.ask(Request::Promote(orders)) else { panic!() };
+            results.iter().map(|result| result.outcome).collect()
         };
-        results.iter().map(|result| result.outcome).collect()
+        let orders: Vec<_> = regions.into_iter().map(|index| order(index, max_holes)).collect();
+        let is_pinned = |outcome: &Result<_, _>| *outcome == Err(Refusal::Pinned);
+        let mut outcomes = send(orders.clone());
+        for (outcome, order) in outcomes.iter_mut().zip(orders).filter(|(it, _)| is_pinned(it)) {
+            *outcome = outwait_compaction(|| send(vec![order])[0], is_pinned);
+        }
+        outcomes
     }
 }
 

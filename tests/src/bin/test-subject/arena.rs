@@ -6,7 +6,9 @@ use std::hint::black_box;
 use std::ops::Range;
 use std::ptr;
 
+use hugepaged_tests::harness::outwait_compaction;
 use hugepaged_tests::order::{ARENA_START, Work};
+use nix::errno::Errno;
 use nix::sys::prctl;
 
 const PAGE: u64 = 4096;
@@ -45,9 +47,12 @@ fn store(address: u64, word: u64) {
 }
 
 pub fn madvise(start: u64, length: usize, advice: i32) {
-    // SAFETY: the range is in the arena, which no reference covers.
-    let result = unsafe { libc::madvise(pointer(start), length, advice) };
-    assert_eq!(result, 0, "madvise {advice}: {}", std::io::Error::last_os_error());
+    let result = outwait_compaction(
+        // SAFETY: the range is in the arena, which no reference covers.
+        || Errno::result(unsafe { libc::madvise(pointer(start), length, advice) }),
+        |result| *result == Err(Errno::EAGAIN),
+    );
+    assert_eq!(result, Ok(0), "madvise {advice}");
 }
 
 fn protect_first_page(protection: i32) {
