@@ -26,6 +26,18 @@ pub(crate) fn pidfd_open(pid: i32) -> nix::Result<OwnedFd> {
     unsafe { own(result) }
 }
 
+/// Waits for a child to exit, and leaves it to be reaped. libc's `waitid` drops the usage.
+pub(crate) fn usage_at_exit(pid: i32) -> nix::Result<libc::rusage> {
+    // SAFETY: both structures are plain numbers, for which zeroes are valid.
+    let (mut info, mut usage): (libc::siginfo_t, libc::rusage) = unsafe { std::mem::zeroed() };
+    let flags = libc::WEXITED | libc::WNOWAIT;
+    // SAFETY: the kernel writes only to these two, which outlive the call.
+    let result = unsafe {
+        libc::syscall(libc::SYS_waitid, libc::P_PID, pid, &raw mut info, flags, &raw mut usage)
+    };
+    Errno::result(result).map(|_| usage)
+}
+
 /// Only advice that keeps the contents of memory.
 #[derive(Clone, Copy)]
 #[repr(i32)]

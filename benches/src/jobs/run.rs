@@ -1,16 +1,13 @@
 //! One run of a job under one rival, as the kernel accounts for it.
 
-#![allow(unsafe_code)]
-
 use std::{
-    io, mem,
     path::Path,
     process::{Command, Stdio},
     time::Instant,
 };
 
-use anyhow::{Result, ensure};
-use nix::libc;
+use anyhow::Result;
+use hugepaged_kernel::exit;
 
 use crate::{
     daemon::Daemon,
@@ -69,28 +66,15 @@ pub struct Usage {
     pub peak_mebibytes: f64,
 }
 
-/// Waits for the child to exit, and leaves it to be reaped.
-fn usage_at_exit(pid: i32) -> Result<libc::rusage> {
-    // SAFETY: both structures are plain numbers, for which zeroes are valid.
-    let (mut info, mut usage): (libc::siginfo_t, libc::rusage) = unsafe { mem::zeroed() };
-    let flags = libc::WEXITED | libc::WNOWAIT;
-    // SAFETY: the kernel writes only to these two, which outlive the call. libc's wrapper has no
-    // argument for the usage.
-    let result = unsafe {
-        libc::syscall(libc::SYS_waitid, libc::P_PID, pid, &raw mut info, flags, &raw mut usage)
-    };
-    ensure!(result == 0, io::Error::last_os_error());
-    Ok(usage)
-}
-
 pub fn run(script: &str, size: u32, folder: &Path, rival: Rival) -> Result<Usage> {
     let mut command = rival.shell()?;
     command.args(["-ec", script]).current_dir(folder).env("N", size.to_string());
     let started = Instant::now();
     let mut process = Process::spawn_with(&mut command, Stdio::null())?;
-    let usage = usage_at_exit(process.pid())?;
+    let usage = exit::usage(process.pid())?;
     let seconds = started.elapsed().as_secs_f64();
     process.finish()?;
-    let (faults, peak_mebibytes) = (usage.ru_minflt as f64, usage.ru_maxrss as f64 / 1024.0);
+    let faults = usage.minor_faults as f64;
+    let peak_mebibytes = usage.peak_resident.0 as f64 / f64::from(1 << 20);
     Ok(Usage { seconds, faults, peak_mebibytes })
 }

@@ -6,8 +6,10 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, bail};
+use hugepaged_kernel::exit::{self, Usage};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
+use tokio::net::unix::pipe;
 
 const QUOTED_BYTES: u64 = 400;
 
@@ -33,6 +35,13 @@ impl Child {
     /// `None` once it has been waited for.
     pub fn pid(&self) -> Option<i32> {
         self.process.id().map(u32::cast_signed)
+    }
+
+    /// Waits for the exit. Reaping discards the usage, so this comes before [`Self::succeed`].
+    pub async fn usage(&self) -> anyhow::Result<Usage> {
+        let pid = self.pid().expect("it has not been reaped");
+        pipe::Receiver::from_owned_fd_unchecked(exit::pidfd(pid)?)?.readable().await?;
+        Ok(exit::usage(pid)?)
     }
 
     /// `name` is what an error calls the command.

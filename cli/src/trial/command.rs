@@ -3,6 +3,7 @@
 //! Every arm starts the command through a daemon of its own, so they differ only in its config. That
 //! daemon claims the command, which keeps the service from managing the unmanaged arm.
 
+use std::convert::Infallible;
 use std::ffi::OsString;
 use std::io::Write;
 use std::os::fd::AsRawFd;
@@ -48,7 +49,7 @@ struct Peak {
     huge: u64,
 }
 
-async fn watch_memory(mut tree: Tree, peak: &mut Peak) {
+async fn watch_memory(mut tree: Tree, peak: &mut Peak) -> Infallible {
     let (mut wait, mut huge_due, mut held_then) = (POLL_INTERVAL, Instant::now(), 0);
     loop {
         sleep(wait).await;
@@ -129,11 +130,14 @@ impl Experiment for CommandTrial {
         let started = Instant::now();
         let (mut child, _config) = self.start(arm)?;
         tree.members.extend(child.pid());
-        tokio::select! {
-            result = child.succeed("the command") => result?,
-            () = watch_memory(tree, &mut peak) => {}
-        }
+        let usage = tokio::select! {
+            usage = child.usage() => usage?,
+            never = watch_memory(tree, &mut peak) => match never {},
+        };
         let value = started.elapsed().as_secs_f64();
-        Ok(Run { value, held_bytes: peak.held, huge_bytes: peak.huge })
+        child.succeed("the command").await?;
+        // Samples thin out on a slow or crowded host, and can miss a whole peak.
+        let held_bytes = peak.held.max(usage.peak_resident.0);
+        Ok(Run { value, held_bytes, huge_bytes: peak.huge })
     }
 }

@@ -1,8 +1,9 @@
-//! Tells when a process is exiting, and when it has.
+//! Tells when a process is exiting, when it has, and what it used.
 
 use std::fs;
 use std::os::fd::OwnedFd;
 
+use hugepaged_types::Bytes;
 use procfs::FromRead;
 use procfs::process::{Stat, StatFlags};
 
@@ -12,6 +13,22 @@ use crate::{Error, Result, sys};
 /// A descriptor that becomes readable once every thread of the process has exited.
 pub fn pidfd(pid: i32) -> Result<OwnedFd> {
     sys::pidfd_open(pid).map_err(Error::call("pidfd_open"))
+}
+
+/// The kernel's account of a child, and of the descendants that it waited for.
+pub struct Usage {
+    pub minor_faults: u64,
+    /// The highest RSS that any one of them reached.
+    pub peak_resident: Bytes,
+}
+
+/// Blocks until the child has exited, and leaves it to be reaped.
+pub fn usage(child: i32) -> Result<Usage> {
+    let usage = sys::usage_at_exit(child).map_err(Error::call("waitid"))?;
+    Ok(Usage {
+        minor_faults: usage.ru_minflt.cast_unsigned(),
+        peak_resident: Bytes(usage.ru_maxrss.cast_unsigned() << 10),
+    })
 }
 
 /// Whether no thread of the process will run its code again. Freeing a large address space takes

@@ -257,6 +257,20 @@ fn a_command_runs_once_in_each_arm_of_each_round_in_a_shuffled_order() {
 }
 
 #[test]
+fn a_peak_between_two_samples_counts_as_held() {
+    needs_real_kernel!();
+    let orders = [Order::Reserve { regions: 16 }, Order::Fill { regions: 0..16, pages: 512 }];
+    let [reserve, fill] = orders.map(|order| serde_json::to_string(&order).unwrap());
+    let subject = program("test-subject");
+    let script = format!("printf '%s\\n' '{reserve}' '{fill}' | {}", subject.display());
+    let outcome = json(&try_command(&[], &script));
+    for arm in outcome["arms"].as_array().unwrap() {
+        let held = arm["runs"].as_array().unwrap().iter().map(|run| run["held_bytes"].as_u64());
+        assert!(held.min().unwrap() > Some(Bytes::mib(32).0), "{outcome}");
+    }
+}
+
+#[test]
 fn a_command_that_fails_in_any_run_is_an_error() {
     needs_real_kernel!();
     let count = tempfile::NamedTempFile::new().unwrap();
