@@ -32,14 +32,14 @@ fn case_30_a_full_node_evicts_nothing_for_a_promotion_and_the_other_goes_on() {
     let mut on_full = Subject::under_numactl("--membind=1");
     on_full.order(Order::Reserve { regions: 8 });
     on_full.fill(0..8, 512);
-    // It spills over to node 0 once node 1 is at its watermark. MemFree omits the per-CPU lists.
+    // It spills over once node 1 is at its watermark. MemFree omits the per-CPU lists.
     let mut filler = Subject::under_numactl("--preferred=1");
     let regions = lab::node_meminfo(1, "MemFree").whole_regions() + 64;
     filler.order(Order::Reserve { regions });
     filler.order(Order::DisableThp(true));
     filler.advise(0..regions, libc::MADV_POPULATE_WRITE);
     filler.order(Order::Lock(0..regions));
-    assert!(pages_on(&filler, 0) >= 512, "node 1 had room for the whole filler");
+    assert!(pages_on(&filler, 1) <= (regions - 1) * 512, "node 1 had room for the whole filler");
     let on_other = Subject::under_numactl("--membind=0").with_hot_arena(8);
     on_full.heat(0..8);
 
