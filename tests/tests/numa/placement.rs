@@ -29,6 +29,8 @@ fn case_30_a_full_node_evicts_nothing_for_a_promotion_and_the_other_goes_on() {
     let _short_lists = Setting::new("/proc/sys/vm/percpu_pagelist_high_fraction", "100000");
     // So would a boosted watermark, when kswapd lowers it again.
     let _no_boost = Setting::new("/proc/sys/vm/watermark_boost_factor", "0");
+    // And kswapd itself, if its high watermark lay 8 MiB above the low one, as THP's default has it.
+    let _close_watermarks = Setting::new("/proc/sys/vm/min_free_kbytes", "8192");
     let mut on_full = Subject::under_numactl("--membind=1");
     on_full.order(Order::Reserve { regions: 8 });
     on_full.fill(0..8, 512);
