@@ -19,12 +19,16 @@ pub fn inject() -> Vec<Setting> {
         ("probability", "1"),
     ];
     let for_pages = [("ignore-gfp-highmem", "N"), ("min-order", "0")];
-    (common.iter().map(|setting| ("failslab", setting)))
+    let mut settings: Vec<_> = (common.iter().map(|setting| ("failslab", setting)))
         .chain(common.iter().chain(&for_pages).map(|setting| ("fail_page_alloc", setting)))
         .map(|(kind, (name, value))| {
             Setting::new(&format!("/sys/kernel/debug/{kind}/{name}"), value)
         })
-        .collect()
+        .collect();
+    // A vector drops its first element first. If the task filter went before the probability, every
+    // process's allocations would fail in between.
+    settings.reverse();
+    settings
 }
 
 /// The addresses of a kernel function, and of the next.
