@@ -11,6 +11,7 @@ use std::time::Duration;
 use std::{io, iter, mem, thread};
 
 use hugepaged_types::{Measurement, PAGES_PER_REGION, PerfEvent, WalkEvents, WalkUnit};
+use perf_event::events::Raw;
 use perf_event::{Builder, CountAndTime, Counter};
 
 use super::events;
@@ -50,11 +51,11 @@ fn scale([count, enabled, running]: [u64; 3]) -> Option<u64> {
 
 impl EventCounter {
     fn open(event: PerfEvent, tid: i32) -> io::Result<Self> {
-        let mut builder = Builder::new().observe_pid(tid).any_cpu();
+        let mut builder = Builder::new(Raw::new(event.config));
+        builder.attrs_mut().type_ = event.kind;
+        builder.observe_pid(tid).any_cpu();
         // Threads only: a forked child is a process of its own.
         builder.inherit(true).inherit_thread(true).enabled(true);
-        builder.attrs_mut().type_ = event.kind;
-        builder.attrs_mut().config = event.config;
         Ok(Self { counter: builder.build()?, last: [0; 3] })
     }
 

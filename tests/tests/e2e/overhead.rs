@@ -13,8 +13,8 @@ const PAGE_FAULTS: PerfEvent = PerfEvent { kind: 1, config: 2 };
 /// Two clocks: a process seems to walk all the time.
 const CLOCKS: &str = "[overhead]\nwalk_events = ['1:0x0']\ncycles_event = '1:0x1'\n";
 
-fn open_counters(daemon: &Daemon) -> usize {
-    let open = std::fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().flatten();
+fn open_counters(pid: i32) -> usize {
+    let open = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
     let links = open.filter_map(|fd| fd.path().read_link().ok());
     links.filter(|link| link.as_os_str() == "anon_inode:[perf_event]").count()
 }
@@ -54,6 +54,7 @@ fn old_and_new_threads_are_counted_and_forked_children_are_not() {
     faults();
     subject.order(Order::EndFork);
     assert!(faults() < 100);
+    assert_eq!(open_counters(Subject::reserving(1).pid()), 0, "they are closed on exec");
 }
 
 #[test]
@@ -71,7 +72,7 @@ fn raw_events_from_the_config_are_used_within_a_bound_on_descriptors() {
     assert_eq!(daemon.status()["overhead_source"], "measured cycles");
     // A listing that spans a rotation could count old descriptors beside new ones.
     assert!(eventually(|| {
-        let open = daemon.while_stopped(|| open_counters(&daemon));
+        let open = daemon.while_stopped(|| open_counters(daemon.pid()));
         assert!(open <= 128, "{open}");
         open == 128
     }));
@@ -85,9 +86,9 @@ fn counters_are_closed_by_a_pause_and_when_the_process_is_no_longer_managed() {
     let rule =
         |mode| format!("{CLOCKS}[[rule]]\nname = 'it'\ncomm = 'test-subject'\nmode = '{mode}'");
     let assert_closed_by = |stop: &dyn Fn(), what| {
-        assert!(eventually(|| open_counters(&daemon) > 0), "none were opened before {what}");
+        assert!(eventually(|| open_counters(daemon.pid()) > 0), "none were opened before {what}");
         stop();
-        assert!(eventually(|| open_counters(&daemon) == 0), "some stay open after {what}");
+        assert!(eventually(|| open_counters(daemon.pid()) == 0), "some stay open after {what}");
     };
     assert_closed_by(&|| _ = daemon.text("pause"), "a pause");
     daemon.text("resume");
