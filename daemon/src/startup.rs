@@ -69,7 +69,7 @@ fn serve(
     launcher: Option<&Launcher>,
 ) -> anyhow::Result<()> {
     signals::block()?;
-    host::limit_malloc_arenas();
+    host::keep_heap_small();
     hugepaged_kernel::keep_off_isolated_cpus();
     if args.is_service() {
         enter_cgroup_namespace_of_init();

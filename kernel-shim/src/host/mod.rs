@@ -14,7 +14,7 @@ mod watermarks;
 
 pub use cgroup::{Membership, MemoryCgroup, MemoryHierarchy};
 pub(crate) use isolation::IsolatedCpus;
-pub use malloc::limit_malloc_arenas;
+pub use malloc::keep_heap_small;
 pub use memory::{HostMemory, ReclaimCounts};
 pub(crate) use physical::{PhysicalLayout, read_node_ranges, read_zones};
 pub use ram_map::RamMap;

@@ -3,6 +3,8 @@
 //! Only `smaps` gives the VMAs' flags, and reading it walks every page table. So it is read when
 //! `maps` shows that a large VMA has changed, and otherwise as seldom as its cost demands.
 
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Mutex;
@@ -12,10 +14,10 @@ use hugepaged_types::{Bytes, Region, VirtAddr};
 
 use super::file::{FileVma, ObjectKey};
 use super::vma::{Vma, Vmas, vm};
-use crate::Result;
 use crate::host::ThpMode;
 use crate::parse::{field, read_text};
 use crate::sync::lock;
+use crate::{Error, Result};
 
 /// Flags can change with no trace in `maps`, so `smaps` is read again after this long.
 const MAX_AGE: Duration = Duration::from_secs(2);
@@ -99,41 +101,60 @@ pub(crate) fn read_without_flags(tid: i32) -> Result<Vmas> {
 fn read_vmas(tid: i32, file: &str) -> Result<Vmas> {
     let ipc_namespace =
         || Path::new(&format!("/proc/{tid}/ns/ipc")).metadata().map_or(0, |it| it.ino());
-    Ok(parse(&read_text(format!("/proc/{tid}/{file}"))?, ipc_namespace))
+    let path = format!("/proc/{tid}/{file}");
+    File::open(&path)
+        .and_then(|file| parse(BufReader::new(file), ipc_namespace))
+        .map_err(Error::file(path))
 }
 
-/// Parses `maps` or `smaps`. The procfs crate refuses both when a file name is not UTF-8.
-fn parse(text: &str, ipc_namespace: impl Fn() -> u64) -> Vmas {
-    let mut entries = Vec::<(FileVma, &str)>::new();
-    for line in text.lines() {
-        if let Some(entry) = parse_header(line) {
-            entries.push(entry);
-        } else if let Some((last, _)) = entries.last_mut() {
-            let mut words = line.split_whitespace();
-            last.vma.flags |= match words.next() {
-                Some("VmFlags:") => words.map(flag).fold(0, |all, flag| all | flag),
-                Some("LazyFree:") if words.next() != Some("0") => vm::HAS_LAZY_FREE,
-                Some("THPeligible:") if words.next() == Some("0") => vm::INELIGIBLE,
-                _ => 0,
-            };
-        }
-    }
+/// Parses `maps` or `smaps` line by line, as `smaps` has 50 MiB at the kernel's usual limit on VMAs.
+/// The procfs crate refuses both when a file name is not UTF-8.
+fn parse(mut reader: impl BufRead, ipc_namespace: impl Fn() -> u64) -> io::Result<Vmas> {
     let mut vmas = Vmas::default();
-    for (mut entry, name) in entries {
-        let is_anonymous =
-            matches!(name, "" | "[heap]" | "[stack]" | "/dev/zero") || name.starts_with("[anon:");
-        if name.starts_with("anon_inode:kvm-vcpu") {
-            vmas.vcpus = vmas.vcpus.saturating_add(1);
-        } else if is_anonymous && !entry.vma.has(vm::MAYSHARE) {
-            vmas.anonymous.push(entry.vma);
-        } else if entry.object.device != 0 {
-            if name.starts_with("/SYSV") {
-                entry.object.generation = ipc_namespace();
+    // A VMA's flags follow its header, so it is added only at the next header.
+    let mut last: Option<(FileVma, String)> = None;
+    let mut bytes = Vec::new();
+    while reader.read_until(b'\n', &mut bytes)? > 0 {
+        let text = String::from_utf8_lossy(&bytes);
+        let line = text.trim_end_matches('\n');
+        if let Some((entry, name)) = parse_header(line) {
+            if let Some((entry, name)) = last.replace((entry, name.into())) {
+                add(&mut vmas, entry, &name, &ipc_namespace);
             }
-            vmas.add_file(entry);
+        } else if let Some((entry, _)) = &mut last {
+            entry.vma.flags |= flags_in(line);
         }
+        bytes.clear();
     }
-    vmas
+    if let Some((entry, name)) = last {
+        add(&mut vmas, entry, &name, &ipc_namespace);
+    }
+    Ok(vmas)
+}
+
+fn add(vmas: &mut Vmas, mut entry: FileVma, name: &str, ipc_namespace: impl Fn() -> u64) {
+    let is_anonymous =
+        matches!(name, "" | "[heap]" | "[stack]" | "/dev/zero") || name.starts_with("[anon:");
+    if name.starts_with("anon_inode:kvm-vcpu") {
+        vmas.vcpus = vmas.vcpus.saturating_add(1);
+    } else if is_anonymous && !entry.vma.has(vm::MAYSHARE) {
+        vmas.anonymous.push(entry.vma);
+    } else if entry.object.device != 0 {
+        if name.starts_with("/SYSV") {
+            entry.object.generation = ipc_namespace();
+        }
+        vmas.add_file(entry);
+    }
+}
+
+fn flags_in(line: &str) -> u64 {
+    let mut words = line.split_whitespace();
+    match words.next() {
+        Some("VmFlags:") => words.map(flag).fold(0, |all, flag| all | flag),
+        Some("LazyFree:") if words.next() != Some("0") => vm::HAS_LAZY_FREE,
+        Some("THPeligible:") if words.next() == Some("0") => vm::INELIGIBLE,
+        _ => 0,
+    }
 }
 
 /// The VMA and its name. An anonymous one has the device zero.
@@ -175,7 +196,7 @@ mod tests {
     use super::*;
 
     fn parse(text: &str) -> Vmas {
-        super::parse(text, || 7)
+        super::parse(text.as_bytes(), || 7).unwrap()
     }
 
     #[test]
@@ -205,6 +226,15 @@ mod tests {
         );
         assert_eq!(Vec::from_iter(vmas.anonymous.iter().map(|it| it.start.0)), [0x80_0000]);
         assert_eq!(Vec::from_iter(vmas.files.iter().map(|it| it.vma.start.0)), [0x20_0000]);
+    }
+
+    #[test]
+    fn a_file_is_judged_with_the_flags_that_follow_its_header() {
+        let entry = |inode: u8, flags: &str| {
+            format!("200000-800000 rw-s 00000000 00:0f {inode}   /a\nVmFlags: {flags}\n")
+        };
+        let vmas = parse(&[entry(1, "ht"), entry(2, "rd"), entry(3, "io")].concat());
+        assert_eq!(Vec::from_iter(vmas.files.iter().map(|it| it.object.inode)), [2]);
     }
 
     #[test]

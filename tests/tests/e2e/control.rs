@@ -12,6 +12,7 @@ use hugepaged_tests::needs_real_kernel;
 use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
 use nix::sys::signal::Signal;
+use procfs::process::Process;
 use serde_json::{Value, json};
 
 use crate::NOBODY;
@@ -296,6 +297,22 @@ fn case_18_short_lived_processes_leave_no_trace() {
     assert!(eventually(|| daemon.status()["managed_processes"] == 1 && descriptors() <= open + 2));
     assert_eq!(daemon.log(), log);
     assert!(smaps_rollup(daemon.pid(), "Anonymous") <= memory + Bytes::mib(1));
+}
+
+#[test]
+fn a_process_with_many_mappings_takes_little_of_the_daemons_memory() {
+    needs_real_kernel!();
+    let peak_with = |mappings: u64| {
+        let mut subject = Subject::reserving(2 + mappings);
+        subject.fill(0..2, 512);
+        subject.order(Order::UnmapTails { regions: 2..2 + mappings, keep: 1 });
+        // This sampler reads `smaps`, which has some 800 bytes for each mapping.
+        let daemon = Daemon::managing(&subject, "sampling.sampler = 'residency'");
+        daemon.wait_for_scans([subject.pid()]);
+        Bytes::kib(Process::new(daemon.pid()).unwrap().status().unwrap().vmhwm.unwrap())
+    };
+    let (few, many) = (peak_with(1), peak_with(20_000));
+    assert!(many <= few + Bytes::mib(12), "{many} against {few}");
 }
 
 #[test]
