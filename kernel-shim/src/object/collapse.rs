@@ -24,8 +24,11 @@ use crate::thp::interleave;
 use crate::thp::madvise::refusal_of_collapse;
 use crate::{ObjectMapping, Outcome, Process, Result};
 
-/// The pauses between attempts, in milliseconds. The longest outlasts a time slice of the mapper.
-const RETRY_PAUSES: [u64; 4] = [1, 3, 9, 27];
+/// The pauses between attempts, in milliseconds. Together they outlast a time slice of the mapper.
+const COLLAPSE_PAUSES: &[u64] = &[1, 3, 9, 27];
+/// On a busy host a split loses every other race, however long it has waited. Its attempts are
+/// cheap, since the kernel refuses a page that is really pinned before it unmaps anything.
+const SPLIT_PAUSES: &[u64] = &[2; 20];
 
 /// The inode of each mapper's memory cgroup, as far as a batch has had to look them up.
 type ChargedCgroups = BTreeMap<i32, Option<u64>>;
@@ -40,10 +43,13 @@ struct Batch {
 
 /// A collapse or split unmaps the pages first, and fails if a busy mapper's fault takes a reference.
 /// The region then stays unmapped until that fault has ended, so the next attempt waits for it.
-fn retry_while_pinned(mut act: impl FnMut() -> Result<Outcome<()>>) -> Result<Outcome<()>> {
+fn retry_while_pinned(
+    pauses: &[u64],
+    mut act: impl FnMut() -> Result<Outcome<()>>,
+) -> Result<Outcome<()>> {
     let mut outcome = act()?;
     if outcome == Err(Refusal::Pinned) {
-        for pause in RETRY_PAUSES {
+        for &pause in pauses {
             thread::sleep(Duration::from_millis(pause));
             outcome = act()?;
             if !matches!(outcome, Err(Refusal::Pinned | Refusal::Unmapped)) {
@@ -97,7 +103,8 @@ impl<'a> ObjectContext<'a> {
             if let Some(refusal) = objection {
                 return Ok(Err(refusal));
             }
-            let outcome = retry_while_pinned(|| self.promote_once(request, &mut batch))?;
+            let outcome =
+                retry_while_pinned(COLLAPSE_PAUSES, || self.promote_once(request, &mut batch))?;
             self.set_huge(request.region, outcome.is_ok());
             // No hole has been filled.
             Ok(outcome.map(|()| 0))
@@ -276,7 +283,7 @@ impl<'a> ObjectContext<'a> {
             if objection == Some(Refusal::Cancelled) {
                 return Ok(Err(Refusal::Cancelled));
             }
-            let outcome = retry_while_pinned(|| self.split(region))?;
+            let outcome = retry_while_pinned(SPLIT_PAUSES, || self.split(region))?;
             self.set_huge(region, outcome.is_err_and(|refusal| refusal != Refusal::NotHuge));
             Ok(outcome.map(|()| 0))
         };
