@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Output};
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
 
 use hugepaged_types::Bytes;
 use nix::sys::signal::{Signal, kill};
@@ -230,17 +230,38 @@ impl Daemon {
 
     /// The arguments are split at spaces.
     pub fn ctl(&self, arguments: &str) -> Output {
-        self.run_ctl(Command::new(program("hugepagectl")), arguments)
+        self.addressed(Command::new(program("hugepagectl")), arguments).output().unwrap()
     }
 
     pub fn ctl_as(&self, uid: u32, arguments: &str) -> Output {
         let mut command = Command::new(public_copy("hugepagectl", self.folder.path()));
         command.uid(uid).gid(uid);
-        self.run_ctl(command, arguments)
+        self.addressed(command, arguments).output().unwrap()
     }
 
-    fn run_ctl(&self, mut command: Command, arguments: &str) -> Output {
-        command.args(arguments.split(' ')).arg("--socket").arg(self.socket()).output().unwrap()
+    /// Calls `look` once the client has connected, and before the daemon sees its request.
+    pub fn ctl_after<T>(&self, arguments: &str, look: impl FnOnce() -> T) -> (T, Output) {
+        let (seen, client) = self.while_stopped(|| {
+            let mut command = self.addressed(Command::new(program("hugepagectl")), arguments);
+            let client = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+            assert!(eventually(|| self.has_waiting_client()), "hugepagectl did not connect");
+            (look(), client)
+        });
+        (seen, client.wait_with_output().unwrap())
+    }
+
+    /// Until it is accepted, a connection is listed as `SS_CONNECTING`, with its listener's path.
+    fn has_waiting_client(&self) -> bool {
+        let sockets = fs::read_to_string("/proc/net/unix").unwrap();
+        sockets.lines().any(|line| {
+            let fields: Vec<_> = line.split_whitespace().collect();
+            matches!(fields[5..], ["02", _, path] if self.socket() == Path::new(path))
+        })
+    }
+
+    fn addressed(&self, mut command: Command, arguments: &str) -> Command {
+        command.args(arguments.split(' ')).arg("--socket").arg(self.socket());
+        command
     }
 
     pub fn text(&self, arguments: &str) -> String {

@@ -50,20 +50,21 @@ impl Trial<'_> {
         let config = format!("promotion.fault = '4KiB'\ngigantic.compaction = '{selection}'");
         let daemon = Daemon::managing(&subject, &config);
         let (mut occupants, _cache) = (self.fragment)();
-        let before = Census::of_all();
-        assert!(before.free().is_empty(), "{before:?}");
-
-        let migrated = vmstat("pgmigrate_success");
-        let made = if method == Method::Hugetlb {
+        let look = || (Census::of_all(), vmstat("pgmigrate_success"));
+        let (before, migrated, made) = if method == Method::Hugetlb {
+            let (before, migrated) = look();
             let _pool = Setting::new(HUGETLB_POOL, &wanted.to_string());
-            fs::read_to_string(HUGETLB_POOL).unwrap().trim().parse().unwrap()
+            (before, migrated, fs::read_to_string(HUGETLB_POOL).unwrap().trim().parse().unwrap())
         } else {
             let flag = if drops_cache { " --drop-cache" } else { "" };
-            let output = daemon.ctl(&format!("compact --gigabytes {wanted}{flag}"));
+            // The client maps megabytes, which have to be copied too if they lie in a source.
+            let ((before, migrated), output) =
+                daemon.ctl_after(&format!("compact --gigabytes {wanted}{flag}"), look);
             let made = Census::of(before.0.keys().copied()).free().len();
             assert_eq!(output.status.success(), made == wanted, "{made} are free: {output:?}");
-            made
+            (before, migrated, made)
         };
+        assert!(before.free().is_empty(), "{before:?}");
         let copied = Bytes::pages((vmstat("pgmigrate_success") - migrated).cast_unsigned());
         occupants.iter_mut().for_each(Occupants::verify);
 
@@ -86,15 +87,16 @@ impl Trial<'_> {
         let [smart, others @ ..] =
             [Method::Smart, Method::Sequential, Method::Hugetlb].map(|method| self.run(method));
         assert!(others.iter().all(|other| smart.made >= other.made), "{smart:?} {others:?}");
-        // Once cache is dropped, so little is left to copy that a few MiB exceed 5%.
-        smart.assert_within(if self.drops_cache { 10 } else { 5 });
+        smart.assert_near_least();
         smart
     }
 }
 
 impl Outcome {
-    fn assert_within(&self, percent: u64) {
-        assert!(self.made > 0 && self.copied.0 * 100 <= self.least.0 * (100 + percent), "{self:?}");
+    /// The least can be nothing, and the daemon maps some more of its own code as it works.
+    fn assert_near_least(&self) {
+        let most = self.least + Bytes(self.least.0 / 20).max(Bytes::mib(1));
+        assert!(self.made > 0 && self.copied <= most, "{self:?}");
     }
 }
 
@@ -162,7 +164,9 @@ fn long_page_cache_read_at_random() {
     // The later methods may have had fewer candidates, so beating them is not enough.
     let smart = trial.compare();
     assert_eq!(smart.made, smart.candidates.min(trial.wanted), "{smart:?}");
-    Trial { name: "Cache, kept", drops_cache: false, ..trial }.run(Method::Smart).assert_within(5);
+    Trial { name: "Cache, kept", drops_cache: false, ..trial }
+        .run(Method::Smart)
+        .assert_near_least();
 }
 
 #[test]
