@@ -9,6 +9,7 @@ mod attach;
 mod gigabyte;
 mod kvm;
 mod lifetime;
+mod memory_errors;
 mod operations;
 mod races;
 mod refusals;

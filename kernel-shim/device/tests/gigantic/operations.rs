@@ -18,15 +18,8 @@ use crate::rig::{Rig, leaves};
 use crate::support::area::READ_WRITE;
 use crate::support::guest::{vmstat, wait_until};
 use crate::support::process::Child;
-use crate::support::sys::drain_lru_batches;
+use crate::support::sys::{drain_lru_batches, is_readable};
 use crate::support::{PAGE, REGION};
-
-// A copy by the kernel goes through the hardware's tables, and fails where we would get a signal.
-fn is_readable(address: u64) -> bool {
-    let (_reader, writer) = pipe().unwrap();
-    // SAFETY: the kernel checks the address, and only reads.
-    unsafe { libc::write(writer.as_raw_fd(), address as *const _, 1) == 1 }
-}
 
 fn is_writable(memory: &Gigabyte, page: usize) -> bool {
     let (zeroes, spare) = (File::open("/dev/zero").unwrap(), memory.words(page)[1].as_ptr());

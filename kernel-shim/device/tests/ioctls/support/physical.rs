@@ -1,6 +1,7 @@
 //! Where pages are, according to the kernel, and how to put them somewhere.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
@@ -59,6 +60,11 @@ pub fn soft_dirty_pages(process: &Process, area: &Area) -> usize {
 
 pub fn frame_flags(frame: u64) -> u64 {
     words("/proc/kpageflags", frame, 1).unwrap()[0]
+}
+
+/// Reports an uncorrected memory error. The frame is lost until the guest ends.
+pub fn hard_offline(frame: u64) -> io::Result<()> {
+    fs::write("/sys/devices/system/memory/hard_offline_page", (frame * PAGE as u64).to_string())
 }
 
 /// The inode of the cgroup that is charged for the frame.

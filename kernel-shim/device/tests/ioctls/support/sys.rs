@@ -152,3 +152,10 @@ pub fn drain_lru_batches() {
         unsafe { libc::syscall(libc::SYS_move_pages, 0, 0usize, pages, nodes, statuses, 0) };
     Errno::result(result).unwrap();
 }
+
+/// A copy by the kernel goes through the hardware's tables, and fails where we would get a signal.
+pub fn is_readable(address: u64) -> bool {
+    let (_reader, writer) = pipe().unwrap();
+    // SAFETY: the kernel checks the address, and only reads.
+    unsafe { libc::write(writer.as_raw_fd(), address as *const _, 1) == 1 }
+}
