@@ -68,6 +68,8 @@ pub fn free_regions() -> u64 {
 pub fn memory_hog(leaves: u64) -> Subject {
     require();
     fs::write("/proc/sys/vm/drop_caches", "1").unwrap();
+    // khugepaged raises the watermarks to about the 40 MiB that the hog leaves, where it is killed.
+    let _watermarks = Setting::new("/proc/sys/vm/min_free_kbytes", "4096");
     let mut hog = Subject::start(Subject::command());
     let regions = free_regions() - 20;
     hog.order(Order::Scatter { regions, percent_freed: leaves * 100 / regions });
