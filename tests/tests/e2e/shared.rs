@@ -11,6 +11,7 @@ use hugepaged_tests::order::{Mapped, Order};
 use hugepaged_types::Bytes;
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
+use procfs::process::Process;
 
 fn managing<'a>(subjects: impl IntoIterator<Item = &'a Subject>, config: &str) -> Daemon {
     Launch::on(subjects.into_iter().map(Subject::pid)).config(config).start()
@@ -18,6 +19,13 @@ fn managing<'a>(subjects: impl IntoIterator<Item = &'a Subject>, config: &str) -
 
 fn bytes(value: &serde_json::Value) -> Bytes {
     Bytes(value.as_u64().unwrap())
+}
+
+/// The shared memory that `smaps` shows and `status` lacks. On Linux 6.1 that can be MiB, as each
+/// thread adds its pages to the RSS only after 64 faults.
+fn uncounted_rss(subject: &Subject) -> Bytes {
+    let counted = Process::new(subject.pid()).unwrap().status().unwrap().rssshmem.unwrap();
+    smaps_rollup(subject.pid(), "ShmemPmdMapped").saturating_sub(Bytes::kib(counted))
 }
 
 #[test]
@@ -65,7 +73,9 @@ fn case_13_a_segment_is_promoted_once_and_counted_once_in_every_view() {
     assert_eq!(daemon.metric(r#"resident_bytes{rule="",state="huge"}"#), Bytes::mib(32).0);
     // Each mapper is spared one page table for each region.
     let saved = || daemon.metric(r#"saved_page_table_bytes{rule=""}"#);
-    assert!(eventually(|| saved().abs_diff(Bytes::pages(4 * 16u16).0) < 16 << 10), "{}", saved());
+    let uncounted = || mappers.iter().map(uncounted_rss).sum::<Bytes>();
+    let expected = || Bytes::pages(4 * 16u16).0 - uncounted().0 / 512;
+    assert!(eventually(|| saved() == expected()), "{} against {}", saved(), expected());
 
     let log = daemon.json("log");
     let owner = mappers[0].pid();
