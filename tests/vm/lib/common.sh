@@ -53,6 +53,12 @@ shim_sources() (
         LC_ALL=C sort -z | xargs -0 sha256sum
 )
 
+# The layers of the shim, in the order of the series.
+series_layers() { basename --suffix .patch "$checkout"/kernel-shim/linux/patches/*.patch | cut -d- -f2; }
+
+# The lab's kernel for each prefix of the series, in the same order.
+series_kernels() { series_layers | sed '1s/^/shim-/; $s/.*/shim/; /^shim/!s/^/shim-through-/'; }
+
 # test_program SUITE: builds every suite, since a guest cannot, and prints the path of this one.
 test_program() {
     cargo test --workspace --locked --no-run --message-format json-render-diagnostics |
