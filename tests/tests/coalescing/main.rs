@@ -10,9 +10,10 @@ use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
 use procfs::{Current, Meminfo};
 
-/// With no huge page, only coalescing can make a run.
-const BASE_PAGES: &str =
-    "coalesce.enabled = true\npromotion.policy = 'off'\nsampling.steady_interval = '500ms'";
+/// With no huge page, only coalescing can make a run. An emulated scan costs so much that the
+/// default CPU budget would override this interval, with up to 20 s.
+const BASE_PAGES: &str = "coalesce.enabled = true\npromotion.policy = 'off'\n\
+    sampling.steady_interval = '500ms'\nsampling.max_cpu = '30%'";
 
 fn born_scattered(regions: u64) -> Subject {
     let mut subject = Subject::reserving(regions);
