@@ -51,8 +51,8 @@ pub fn run(line: &str) {
 }
 
 /// In the lab, CPU n is on node n.
-pub fn pin(pid: i32, node: u64) {
-    run(&format!("taskset --all-tasks --pid --cpu-list {node} {pid}"));
+pub fn pin(pid: i32, cpu: u64) {
+    run(&format!("taskset --all-tasks --pid --cpu-list {cpu} {pid}"));
 }
 
 /// A counter of `/proc/vmstat`.

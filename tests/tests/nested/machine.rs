@@ -14,7 +14,7 @@ use std::{env, thread};
 use hugepaged_tests::harness::lab::{self, Setting};
 use hugepaged_tests::harness::{Daemon, Launch, eventually, program, smaps_rollup};
 use hugepaged_types::Bytes;
-use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use procfs::PhysicalPageFlags;
 use serde::Serialize;
@@ -132,15 +132,23 @@ pub fn run_on(
     assert!(machine.runner.0.wait().unwrap().success(), "the guest's test or its kernel failed");
 }
 
+/// The CPU on each node that may run a nested guest. For why CPU 0 may not, see the lab's manual.
+const GUEST_CPUS: [usize; 2] = [2, 1];
+
+pub fn pin(pid: i32, node: usize) {
+    lab::pin(pid, GUEST_CPUS[node] as u64);
+}
+
 /// QEMU 7.2's TCG can lose an interrupt while a nested guest exits, and the CPU then sleeps until
 /// another comes. So each CPU sends the other one now and then, by moving a thread there.
 fn keep_cpus_awake() {
     let move_to = |cpu| {
         let mut cpus = CpuSet::new();
         cpus.set(cpu).unwrap();
-        sched_setaffinity(Pid::from_raw(0), &cpus).unwrap();
+        sched_setaffinity(Pid::from_raw(0), &cpus).expect("the lab needs --cpus 3");
     };
-    for (home, away) in [(0, 1), (1, 0)] {
+    let [first, second] = GUEST_CPUS;
+    for (home, away) in [(first, second), (second, first)] {
         thread::spawn(move || {
             loop {
                 move_to(home);
@@ -192,6 +200,8 @@ impl Machine {
         guest.tell(());
 
         let pid = fs::read_to_string(folder.path().join("pid")).unwrap().trim().parse().unwrap();
+        let may_use_cpu_0 = sched_getaffinity(Pid::from_raw(pid)).unwrap().is_set(0).unwrap();
+        assert!(!may_use_cpu_0, "emulation corrupts a nested guest on CPU 0");
         let maps = procfs::process::Process::new(pid).unwrap().maps().unwrap();
         let (start, _) = maps.iter().map(|it| it.address).find(|it| it.1 - it.0 == ram.0).unwrap();
         let pagemap = File::open(format!("/proc/{pid}/pagemap")).unwrap();

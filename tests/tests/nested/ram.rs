@@ -99,7 +99,7 @@ fn the_host_takes_back_what_the_guest_frees_and_zeroes() {
 /// Making a 1 GiB page drops second-level tables hundreds of times. Here KVM alone does that, so
 /// on an unpatched host a guest that stops is not the shim's fault.
 #[test]
-#[ignore = "a control that emulation fails now and then: see docs/contributing/lab.md"]
+#[ignore = "a control for the emulator: see docs/contributing/lab.md"]
 fn control_a_guest_outlasts_the_loss_of_its_second_level_tables() {
     const DROPS: usize = 2000;
     let guest = |host: &mut Peer| {

@@ -3,12 +3,12 @@
 use std::fs;
 
 use hugepaged_mmshim::Device;
-use hugepaged_tests::harness::lab::{self, Setting, pin};
+use hugepaged_tests::harness::lab::{self, Setting};
 use hugepaged_tests::harness::{Daemon, Subject, eventually};
 use hugepaged_tests::order::Order;
 use hugepaged_types::Bytes;
 
-use crate::machine::{self, Machine, Peer, port};
+use crate::machine::{self, Machine, Peer, pin, port};
 
 const REGIONS: u64 = 16;
 const HOST: &str = "promotion.policy = 'off'\npromotion.override_never = true";

@@ -1,10 +1,10 @@
 //! vMitosis: a machine's second-level tables follow it to another node.
 
-use hugepaged_tests::harness::lab::{self, Setting, node_meminfo, pin};
+use hugepaged_tests::harness::lab::{self, Setting, node_meminfo};
 use hugepaged_tests::harness::{Subject, eventually, let_the_kernel_settle};
 use hugepaged_tests::order::{Order, Work};
 
-use crate::machine::{self, Peer};
+use crate::machine::{self, Peer, pin};
 
 fn guest(host: &mut Peer) {
     let mut subject = Subject::reserving(150);
