@@ -135,8 +135,11 @@ pub fn run_on(
 /// The CPU on each node that may run a nested guest. For why CPU 0 may not, see the lab's manual.
 const GUEST_CPUS: [usize; 2] = [2, 1];
 
+/// Does nothing in the guest's half, which has one CPU.
 pub fn pin(pid: i32, node: usize) {
-    lab::pin(pid, GUEST_CPUS[node] as u64);
+    if !is_guest() {
+        lab::pin(pid, GUEST_CPUS[node] as u64);
+    }
 }
 
 /// QEMU 7.2's TCG can lose an interrupt while a nested guest exits, and the CPU then sleeps until
